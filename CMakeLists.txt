@@ -1,0 +1,99 @@
+cmake_minimum_required(VERSION 3.21)
+project(carpool VERSION 0.1.0 LANGUAGES C)
+
+option(CARPOOL_DEVELOPER "Also build the tests, examples and benchmarks; warnings are errors" OFF)
+set(CARPOOL_SANITIZE "" CACHE STRING "Passed to -fsanitize")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+if(SKBUILD) # a wheel keeps the same layout inside the package
+  set(CMAKE_INSTALL_BINDIR carpool/bin)
+  set(CMAKE_INSTALL_LIBDIR carpool/lib)
+  set(CMAKE_INSTALL_INCLUDEDIR carpool/include)
+endif()
+include(GNUInstallDirs)
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig)
+if(PkgConfig_FOUND)
+  pkg_check_modules(sodium IMPORTED_TARGET libsodium)
+  pkg_check_modules(event IMPORTED_TARGET libevent_core)
+  pkg_check_modules(jansson IMPORTED_TARGET jansson)
+endif()
+if(NOT (sodium_FOUND AND event_FOUND AND jansson_FOUND))
+  message(FATAL_ERROR "Carpool needs pkg-config, libsodium, libevent and Jansson. On Debian:\n"
+                      "  apt-get install pkg-config libsodium-dev libevent-dev libjansson-dev")
+endif()
+
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+add_compile_options(-Wall -Wextra -Wstrict-prototypes -fno-semantic-interposition)
+add_compile_definitions(_GNU_SOURCE CARPOOL_VERSION="${PROJECT_VERSION}")
+include_directories(include src)
+if(CARPOOL_DEVELOPER)
+  add_compile_options(-Werror)
+endif()
+if(CARPOOL_SANITIZE)
+  add_compile_options(-fsanitize=${CARPOOL_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${CARPOOL_SANITIZE})
+endif()
+
+# The library finds the command, and the command the library, by relative paths. The build tree has
+# the installed layout so that the same paths hold there.
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_LIBDIR})
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_BINDIR})
+file(RELATIVE_PATH bin_from_lib ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_BINDIR})
+file(RELATIVE_PATH lib_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+file(RELATIVE_PATH include_from_lib ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+
+function(folder_sources variable)
+  list(TRANSFORM ARGN APPEND /*.c)
+  file(GLOB_RECURSE found CONFIGURE_DEPENDS ${ARGN})
+  set(${variable} ${found} PARENT_SCOPE)
+endfunction()
+
+# Floors 0 and 1 are linked into each program that needs them, except for the per-thread state.
+folder_sources(sources src/base src/device src/protocol)
+list(FILTER sources EXCLUDE REGEX "/thread_state\\.c$")
+add_library(carpool_base STATIC ${sources})
+set_target_properties(carpool_base PROPERTIES C_VISIBILITY_PRESET hidden)
+target_link_libraries(carpool_base PUBLIC Threads::Threads)
+
+folder_sources(sources src/client src/transfer)
+add_library(carpool SHARED ${sources} src/base/thread_state.c)
+target_compile_definitions(carpool PRIVATE CARPOOL_COMMAND_FROM_LIBRARY="${bin_from_lib}/carpool")
+target_include_directories(carpool INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_link_libraries(carpool PRIVATE carpool_base PkgConfig::sodium ${CMAKE_DL_LIBS})
+# Never unloaded, because its fork handlers and threads may outlive dlclose().
+target_link_options(carpool PRIVATE LINKER:-z,nodelete
+                    LINKER:--version-script=${PROJECT_SOURCE_DIR}/packaging/libcarpool.map)
+set_target_properties(carpool PROPERTIES
+                      SOVERSION 1 LINK_DEPENDS ${PROJECT_SOURCE_DIR}/packaging/libcarpool.map)
+
+folder_sources(sources src/formats src/loader)
+add_library(carpool_loader STATIC ${sources})
+set_target_properties(carpool_loader PROPERTIES C_VISIBILITY_PRESET hidden)
+target_link_libraries(carpool_loader PUBLIC carpool_base carpool PkgConfig::jansson)
+
+folder_sources(sources src/cli src/daemon)
+add_executable(carpool_command ${sources})
+target_link_libraries(carpool_command PRIVATE carpool_loader PkgConfig::event)
+set_target_properties(carpool_command PROPERTIES
+                      OUTPUT_NAME carpool INSTALL_RPATH $ORIGIN/${lib_from_bin})
+
+install(TARGETS carpool_command)
+install(FILES include/carpool.h TYPE INCLUDE)
+if(SKBUILD)
+  install(TARGETS carpool LIBRARY NAMELINK_SKIP) # a wheel cannot hold links
+else()
+  include(CMakePackageConfigHelpers)
+  write_basic_package_version_file(carpoolConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+  configure_file(packaging/carpool.pc.in carpool.pc @ONLY)
+  install(TARGETS carpool EXPORT carpool)
+  install(EXPORT carpool NAMESPACE carpool:: FILE carpoolConfig.cmake
+          DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/carpool)
+  install(FILES ${PROJECT_BINARY_DIR}/carpoolConfigVersion.cmake
+          DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/carpool)
+  install(FILES ${PROJECT_BINARY_DIR}/carpool.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endif()

@@ -1,0 +1,328 @@
+/* Carpool: named memory that outlives processes, and one-sided transfers between them.
+ *
+ * Conventions
+ * - A function that returns int gives 0 or a negative errno. carpool_error() then has the cause in
+ *   words. Outputs change only on success.
+ * - Timeouts are in seconds: 0 polls, CARPOOL_FOREVER waits without limit.
+ * - Option structs begin with their own size, and their zero values are the defaults. NULL stands
+ *   for all defaults:  carpool_segment_options options = {.struct_size = sizeof options};
+ * - Any thread may call any function, except that a draft is changed by one thread at a time, and
+ *   a *_close() call must be the last use of its handle. Handles may be closed in any order, and
+ *   closing NULL does nothing.
+ * - A forked child keeps published segments. Its copies of other handles can only be closed. */
+#ifndef CARPOOL_H
+#define CARPOOL_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define CARPOOL_FOREVER (-1.0)
+
+const char *carpool_version(void);
+
+/* The calling thread's last failure. Valid until its next call into the library. */
+const char *carpool_error(void);
+
+typedef enum carpool_access {
+    CARPOOL_READ = 0,
+    CARPOOL_READ_WRITE = 1,
+    CARPOOL_COPY_ON_WRITE = 2, /* segments only: writes stay private to the handle */
+} carpool_access;
+
+/* ---- Buffers: private, zeroed pool memory ---------------------------------------------------- */
+
+typedef struct carpool_buffer carpool_buffer;
+
+typedef struct carpool_buffer_options {
+    size_t struct_size;
+    const char *device; /* default "host" */
+    double timeout;     /* for the daemon's answer; 0 allows it 10 s */
+} carpool_buffer_options;
+
+/* -ENOMEM if the pool refuses. The memory is backed on return, so touching it cannot fail. */
+int carpool_buffer_alloc(uint64_t size, const carpool_buffer_options *options,
+                         carpool_buffer **buffer);
+void *carpool_buffer_address(const carpool_buffer *buffer);
+uint64_t carpool_buffer_size(const carpool_buffer *buffer);
+void carpool_buffer_close(carpool_buffer *buffer);
+
+/* ---- Segments: named pool memory ------------------------------------------------------------- */
+
+typedef struct carpool_segment carpool_segment;
+
+typedef struct carpool_segment_options {
+    size_t struct_size;
+    const char *device;    /* default: "host" for a new segment, any for an existing one */
+    const char *key;       /* what it is made from; attaching with another key gives -EEXIST */
+    double timeout;        /* how long to wait for the name to be published */
+    uint64_t newer_than;   /* attach only to a later version than this */
+    carpool_access access; /* of an attachment; a draft is always writable */
+    uint32_t mode;         /* of a new segment, as for a file; default 0600 */
+    bool replace;          /* publishing the draft supersedes a segment of the same name */
+} carpool_segment_options;
+
+/* Filled in by the library, which may add fields at the end. */
+typedef struct carpool_segment_info {
+    const char *name;
+    const char *name_space;
+    const char *device;
+    uint64_t size;
+    uint64_t version; /* from 1; 0 for a draft */
+    uint32_t owner;   /* a uid */
+    uint32_t mode;
+    uint32_t attached; /* open handles, when this was filled in */
+    bool writable;     /* false: sealed by the kernel */
+} carpool_segment_info;
+
+/* Attaches to the newest version. -ENOENT if there is none within the timeout. */
+int carpool_segment_open(const char *name, const carpool_segment_options *options,
+                         carpool_segment **segment);
+
+/* Makes a zeroed draft, which nobody else sees and which ends with this process. Without `replace`,
+ * -EEXIST if the name has a segment or a draft. */
+int carpool_segment_create(const char *name, uint64_t size, const carpool_segment_options *options,
+                           carpool_segment **draft);
+
+/* First caller loads. Gives one caller a draft without memory (version 0), to reserve, fill and
+ * publish. The others wait and get an attachment, or the draft if that caller gives up or dies.
+ * With `replace`, always gives a draft. */
+int carpool_segment_claim(const char *name, const carpool_segment_options *options,
+                          carpool_segment **segment);
+int carpool_segment_reserve(carpool_segment *draft, uint64_t size);
+
+/* Makes the draft the name's newest version, and the handle an attachment at the same address.
+ * Unless `writable`, the kernel refuses every later write, this process's too. */
+int carpool_segment_publish(carpool_segment *draft, bool writable);
+
+/* NULL while a draft has no memory. */
+void *carpool_segment_address(const carpool_segment *segment);
+
+/* Lives as long as the handle. */
+const carpool_segment_info *carpool_segment_describe(const carpool_segment *segment);
+
+/* Detaches, or discards a draft. */
+void carpool_segment_close(carpool_segment *segment);
+
+/* The name goes now; the memory, when its last user lets go. `device` may be NULL. */
+int carpool_segment_remove(const char *name, const char *device);
+
+/* ---- A segment's table: tensors, metadata and key -------------------------------------------- */
+
+#define CARPOOL_MAX_DIMENSIONS 64
+
+/* Tensors may overlap: that is how tied weights are stored once. */
+typedef struct carpool_tensor {
+    size_t struct_size;
+    const char *name;
+    const char *dtype; /* as safetensors spells it ("F32", "BF16", ...), or "C128" */
+    uint64_t offset;   /* of the first element, in bytes from the segment's start */
+    uint64_t size;     /* bytes from the first element to the end of the last; set by the library */
+    uint32_t dimensions;
+    const int64_t *shape;
+    const int64_t *strides; /* in elements, none negative; NULL adds a row-major tensor */
+} carpool_tensor;
+
+/* These copy their arguments. */
+int carpool_segment_add_tensor(carpool_segment *draft, const carpool_tensor *tensor);
+int carpool_segment_add_metadata(carpool_segment *draft, const char *name, const char *value);
+int carpool_segment_set_key(carpool_segment *draft, const char *key);
+
+/* These give NULL past the end, or if there is no such thing. Results live as long as the handle. */
+const carpool_tensor *carpool_segment_tensor(const carpool_segment *segment, size_t index);
+const carpool_tensor *carpool_segment_find_tensor(const carpool_segment *segment, const char *name);
+const char *carpool_segment_metadata(const carpool_segment *segment, size_t index,
+                                     const char **name);
+const char *carpool_segment_key(const carpool_segment *segment);
+
+/* ---- The daemon's ledger --------------------------------------------------------------------- */
+
+typedef struct carpool_device_info {
+    const char *name;
+    uint64_t capacity; /* of the pool */
+    uint64_t used;
+} carpool_device_info;
+
+typedef struct carpool_tenant_info {
+    const char *job;
+    int32_t pid;
+    uint32_t uid;
+    int32_t priority;
+    uint64_t resident; /* bytes of buffers, drafts and attachments */
+    uint64_t shared;   /* the part of that which is attachments */
+    uint64_t asleep;
+    uint64_t preemptions;
+} carpool_tenant_info;
+
+/* Each visits one snapshot. An entry lives until its visitor returns; a result other than 0 ends
+ * the walk and is returned. Segments come sorted, and only those that the caller may read. */
+int carpool_device_list(int (*visit)(const carpool_device_info *, void *), void *context);
+int carpool_tenant_list(int (*visit)(const carpool_tenant_info *, void *), void *context);
+int carpool_segment_list(bool all_namespaces, int (*visit)(const carpool_segment_info *, void *),
+                         void *context);
+
+/* ---- Transfers: engines and peers ------------------------------------------------------------ */
+
+typedef struct carpool_engine carpool_engine;
+typedef struct carpool_peer carpool_peer;
+typedef struct carpool_region carpool_region; /* this engine's memory */
+typedef struct carpool_remote carpool_remote; /* a peer's region */
+typedef struct carpool_request carpool_request;
+
+typedef struct carpool_engine_options {
+    size_t struct_size;
+    const char *listen;    /* "HOST:PORT", where port 0 picks one; default: this machine only */
+    const char *advertise; /* "HOST" or "HOST:PORT" to put in the engine's address */
+    uint32_t threads;      /* that copy; default: the processors available, at most 8 */
+} carpool_engine_options;
+
+int carpool_engine_create(const carpool_engine_options *options, carpool_engine **engine);
+
+/* What peers pass to carpool_peer_connect(). Lives as long as the handle. */
+const char *carpool_engine_address(const carpool_engine *engine);
+
+/* Cancels requests, disconnects peers, deregisters regions and wakes blocked threads. Times out
+ * as carpool_region_deregister() does, and may be repeated. */
+int carpool_engine_shutdown(carpool_engine *engine, double timeout);
+
+/* Shuts down, allowing 5 s, and frees the handle whatever the result. */
+int carpool_engine_close(carpool_engine *engine);
+
+typedef struct carpool_peer_options {
+    size_t struct_size;
+    const char *transport; /* "mapped", "copy" or "tcp" to force one; default: the fastest */
+    double timeout;        /* default 10 s */
+} carpool_peer_options;
+
+/* Both sides prove that they have the shared secret: -EACCES if they differ. */
+int carpool_peer_connect(carpool_engine *engine, const char *address,
+                         const carpool_peer_options *options, carpool_peer **peer);
+
+/* The other engine's own address, and a number that is new each time an engine is created. */
+const char *carpool_peer_address(const carpool_peer *peer);
+uint64_t carpool_peer_incarnation(const carpool_peer *peer);
+
+/* Ends the connection now. Its requests fail, on both sides. */
+void carpool_peer_disconnect(carpool_peer *peer);
+
+/* A connection ends once neither side has a handle, remote, request or notification from it. */
+void carpool_peer_close(carpool_peer *peer);
+
+/* ---- Transfers: regions ---------------------------------------------------------------------- */
+
+typedef struct carpool_region_options {
+    size_t struct_size;
+    const char *name;      /* peers can reach only a named region */
+    carpool_access access; /* what peers may do; default CARPOOL_READ */
+    bool read_only;        /* the memory cannot be written, so refuse to read into it */
+} carpool_region_options;
+
+/* Pool memory is recognised by its address and kept alive. Other memory must stay valid until the
+ * region is deregistered. */
+int carpool_region_register(carpool_engine *engine, void *address, uint64_t size,
+                            const carpool_region_options *options, carpool_region **region);
+
+/* On success, nothing that `peer` (NULL: anyone) posted earlier touches the region any more: its
+ * unfinished requests fail with -ECANCELED. -ETIMEDOUT while a peer is stopped mid-copy. */
+int carpool_region_fence(carpool_region *region, const carpool_peer *peer, double timeout);
+
+/* A last fence, which also ends this engine's own requests on the region. After -ETIMEDOUT the
+ * memory must stay valid; the call may be repeated. */
+int carpool_region_deregister(carpool_region *region, double timeout);
+
+/* Deregisters, allowing 5 s, and frees the handle whatever the result. */
+int carpool_region_close(carpool_region *region);
+
+/* Waits for the peer to register `name`: -ENOENT if it has not within the timeout. */
+int carpool_remote_open(carpool_peer *peer, const char *name, double timeout,
+                        carpool_remote **remote);
+uint64_t carpool_remote_size(const carpool_remote *remote);
+carpool_access carpool_remote_access(const carpool_remote *remote);
+const char *carpool_remote_transport(const carpool_remote *remote);
+void carpool_remote_close(carpool_remote *remote);
+
+/* ---- Transfers: requests --------------------------------------------------------------------- */
+
+#define CARPOOL_MAX_NOTIFICATION 65536
+
+typedef struct carpool_span {
+    uint64_t local_offset;
+    uint64_t remote_offset;
+    uint64_t length;
+} carpool_span;
+
+/* Block i lies at offset + i * stride. */
+typedef struct carpool_blocks {
+    uint64_t offset;
+    uint64_t stride; /* 0: the block size */
+    uint64_t count;  /* 0: as many as fit */
+} carpool_blocks;
+
+typedef struct carpool_layer {
+    carpool_region *local;
+    carpool_remote *remote;
+    uint64_t block_size;
+    carpool_blocks local_blocks;
+    carpool_blocks remote_blocks;
+} carpool_layer;
+
+typedef struct carpool_request_options {
+    size_t struct_size;
+    const void *notify; /* if not NULL, sent to the peer once every byte is applied */
+    size_t notify_size;
+    double deadline; /* seconds from now; default 60, or CARPOOL_FOREVER */
+} carpool_request_options;
+
+/* These check and copy their arguments, and return at once; small requests complete inline. A
+ * refused request moves nothing. Neither the parts of a request nor requests are ordered. */
+int carpool_peer_write(carpool_peer *peer, carpool_region *local, carpool_remote *remote,
+                       const carpool_span *spans, size_t count,
+                       const carpool_request_options *options, carpool_request **request);
+int carpool_peer_read(carpool_peer *peer, carpool_region *local, carpool_remote *remote,
+                      const carpool_span *spans, size_t count,
+                      const carpool_request_options *options, carpool_request **request);
+
+/* These move block local_ids[i] to or from block remote_ids[i], in every layer. */
+int carpool_peer_write_blocks(carpool_peer *peer, const carpool_layer *layers, size_t layer_count,
+                              const uint64_t *local_ids, const uint64_t *remote_ids, size_t count,
+                              const carpool_request_options *options, carpool_request **request);
+int carpool_peer_read_blocks(carpool_peer *peer, const carpool_layer *layers, size_t layer_count,
+                             const uint64_t *local_ids, const uint64_t *remote_ids, size_t count,
+                             const carpool_request_options *options, carpool_request **request);
+
+/* Sends options->notify alone. Such notifications arrive in the order posted. */
+int carpool_peer_notify(carpool_peer *peer, const carpool_request_options *options,
+                        carpool_request **request);
+
+/* 0: every byte is visible at its destination. -ETIMEDOUT: still running. Any other result means
+ * that it ended and no longer touches local memory, though its writes may still land at the peer:
+ * -ETIME (deadline), -ECANCELED (cancelled or fenced), -ESTALE (deregistered), -ECONNRESET. */
+int carpool_request_wait(carpool_request *request, double timeout);
+bool carpool_request_done(carpool_request *request);
+
+/* Returns once the request has ended. One that had already ended keeps its result. */
+void carpool_request_cancel(carpool_request *request);
+
+/* Does not cancel. */
+void carpool_request_close(carpool_request *request);
+
+typedef struct carpool_notification {
+    carpool_peer *peer; /* a handle to the sender; set it to NULL to keep that handle */
+    const void *data;
+    size_t size;
+} carpool_notification;
+
+/* Takes the oldest notification: -ETIMEDOUT if none comes. */
+int carpool_notification_receive(carpool_engine *engine, double timeout,
+                                 carpool_notification **notification);
+void carpool_notification_close(carpool_notification *notification);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,96 @@
+#include "base/file.h"
+
+#include "base/error.h"
+#include "base/fork.h"
+
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+int file_read_at(int fd, void *bytes, size_t size, uint64_t offset) {
+    for (size_t done = 0; done < size;) {
+        ssize_t count = pread(fd, (char *)bytes + done, size - done, (off_t)(offset + done));
+        if (count == 0)
+            return fail(ENODATA, "the file ends early");
+        if (count < 0 && errno != EINTR)
+            return fail_errno("cannot read");
+        done += count > 0 ? (size_t)count : 0;
+    }
+    return 0;
+}
+
+bool file_read_text(const char *path, char *text, size_t capacity) {
+    int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0)
+        return false;
+    ssize_t length = read(fd, text, capacity - 1);
+    close(fd);
+    text[length > 0 ? length : 0] = '\0';
+    return length >= 0;
+}
+
+int memfd_sized(const char *name, uint64_t size) {
+    int fd = fd_keep_from_children(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
+    if (fd < 0 || ftruncate(fd, (off_t)size) ||
+        fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW)) {
+        fd_close(&fd);
+        return fail_errno("cannot make shared memory");
+    }
+    return fd;
+}
+
+static bool has_seals(int fd, int wanted) {
+    int seals = fcntl(fd, F_GET_SEALS);
+    return seals >= 0 && (seals & wanted) == wanted;
+}
+
+bool memfd_holds(int fd, uint64_t size) {
+    struct stat file;
+    return has_seals(fd, F_SEAL_SHRINK) && fstat(fd, &file) == 0 && (uint64_t)file.st_size >= size;
+}
+
+int blob_create(const void *bytes, size_t size) {
+    int fd = memfd_sized("carpool-table", size);
+    if (fd < 0)
+        return fd;
+    errno = ENOMEM; /* what a short write means */
+    if ((size && pwrite(fd, bytes, size, 0) != (ssize_t)size) ||
+        fcntl(fd, F_ADD_SEALS, F_SEAL_WRITE)) {
+        fd_close(&fd);
+        return fail_errno("cannot fill shared memory");
+    }
+    return fd;
+}
+
+bool blob_is_valid(int fd, uint64_t limit) {
+    struct stat file;
+    return has_seals(fd, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_WRITE) && fstat(fd, &file) == 0 &&
+           (uint64_t)file.st_size <= limit;
+}
+
+int blob_read(int fd, void **bytes, size_t *size) {
+    struct stat file;
+    if (fstat(fd, &file))
+        return fail_errno("cannot read shared memory");
+    void *copy = malloc((size_t)file.st_size + 1);
+    if (!copy)
+        return fail_no_memory();
+    int status = file_read_at(fd, copy, (size_t)file.st_size, 0);
+    if (status < 0) {
+        free(copy);
+        return status;
+    }
+    *bytes = copy;
+    *size = (size_t)file.st_size;
+    return 0;
+}
+
+int random_fill(void *bytes, size_t size) {
+    while (getrandom(bytes, size, 0) != (ssize_t)size)
+        if (errno != EINTR)
+            return fail_errno("cannot get random bytes");
+    return 0;
+}

@@ -1,0 +1,26 @@
+/* Files, and memory passed between processes as files. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Reads exactly `size` bytes: -ENODATA if the file ends first. */
+int file_read_at(int fd, void *bytes, size_t size, uint64_t offset);
+
+/* Reads the start of a small file as a string. False, with no message, if it cannot. */
+bool file_read_text(const char *path, char *text, size_t capacity);
+
+/* Gives a memfd whose size cannot change, or a failure. */
+int memfd_sized(const char *name, uint64_t size);
+
+/* Whether `fd` is a memfd of at least `size` bytes that cannot shrink under a mapping. */
+bool memfd_holds(int fd, uint64_t size);
+
+/* A blob is a memfd that nobody can change. */
+int blob_create(const void *bytes, size_t size);
+bool blob_is_valid(int fd, uint64_t limit);
+/* The caller frees *bytes. */
+int blob_read(int fd, void **bytes, size_t *size);
+
+int random_fill(void *bytes, size_t size);

@@ -1,0 +1,25 @@
+/* What libcarpool exports to Carpool's own command and extension, beyond carpool.h. These symbols
+ * are under a private version node and may change in any release. */
+#pragma once
+
+#include <carpool.h>
+
+#define ERROR_CAPACITY 1024
+
+/* One per thread for the whole process, however many copies of this floor are linked. */
+typedef struct thread_state {
+    char error[ERROR_CAPACITY];
+    /* If set, blocked calls poll it, and give up with -EINTR once it returns true. */
+    bool (*interrupted)(void *context);
+    void *interrupt_context;
+    int interrupts_deferred;
+} thread_state;
+
+thread_state *carpool_private_thread(void);
+
+/* A copy-on-write view of a read-only attachment, for consumers that cannot promise not to write.
+ * It lives as long as the handle. */
+int carpool_private_scratch_view(carpool_segment *segment, void **address);
+
+/* Asks the daemon to exit, and waits until it has. -ECONNREFUSED if none runs. */
+int carpool_private_stop_daemon(bool force);

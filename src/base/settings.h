@@ -1,0 +1,25 @@
+/* Every environment variable that Carpool reads, and the places derived from them. */
+#pragma once
+
+#include <limits.h>
+#include <stdbool.h>
+
+#define SETTINGS(X)                                                                                \
+    X(SOCKET, "the daemon's socket; when set, no daemon is started for you")                       \
+    X(NAMESPACE, "scopes segment names (default: your user id)")                                   \
+    X(SECRET_FILE, "the secret that engines share (default: ~/.config/carpool/secret)")            \
+    X(TRANSPORT, "forces mapped, copy or tcp")
+
+#define SETTING_ENUMERATOR(name, help) SETTING_##name,
+typedef enum setting {
+    SETTINGS(SETTING_ENUMERATOR)
+} setting;
+
+/* NULL if unset or empty. */
+const char *setting_get(setting which);
+
+/* CARPOOL_SOCKET, or the path in this user's private folder, which is made if need be. */
+int settings_socket_path(char path[PATH_MAX]);
+
+/* Where the secret is kept by default. Makes the folders. */
+int settings_default_secret_path(char path[PATH_MAX]);

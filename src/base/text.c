@@ -1,0 +1,139 @@
+#include "base/text.h"
+
+#include "base/error.h"
+
+#include <ctype.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <strings.h>
+
+bool text_copy(char *to, size_t capacity, const char *from) {
+    size_t length = strnlen(from, capacity - 1);
+    memmove(to, from, length);
+    bool whole = from[length] == '\0';
+    to[length] = '\0';
+    return whole;
+}
+
+bool text_format(char *to, size_t capacity, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(to, capacity, format, arguments);
+    va_end(arguments);
+    return length >= 0 && (size_t)length < capacity;
+}
+
+bool text_append(char *to, size_t capacity, const char *format, ...) {
+    size_t used = strlen(to);
+    va_list arguments;
+    va_start(arguments, format);
+    int length = vsnprintf(to + used, capacity - used, format, arguments);
+    va_end(arguments);
+    return length >= 0 && (size_t)length < capacity - used;
+}
+
+bool text_ends_with(const char *text, const char *ending) {
+    size_t length = strlen(text), tail = strlen(ending);
+    return length >= tail && strcmp(text + length - tail, ending) == 0;
+}
+
+/* The length of the printable character at `text`, or 0. */
+static size_t printable_length(const char *text) {
+    static const uint32_t smallest[] = {0, 0, 0xa0, 0x800, 0x10000};
+    const unsigned char *bytes = (const unsigned char *)text;
+    if (bytes[0] < 0x80)
+        return bytes[0] >= 0x20 && bytes[0] != 0x7f;
+    if (bytes[0] < 0xc0 || bytes[0] >= 0xf8)
+        return 0;
+    size_t length = 2 + (bytes[0] >= 0xe0) + (bytes[0] >= 0xf0);
+    uint32_t point = bytes[0] & (0x7fU >> length);
+    for (size_t i = 1; i < length; i++) {
+        if ((bytes[i] & 0xc0) != 0x80)
+            return 0;
+        point = point << 6 | (bytes[i] & 0x3fU);
+    }
+    bool surrogate = point >= 0xd800 && point < 0xe000;
+    return point >= smallest[length] && point <= 0x10ffff && !surrogate ? length : 0;
+}
+
+bool text_is_printable(const char *text) {
+    for (size_t length = 0; *text; text += length) {
+        length = printable_length(text);
+        if (!length)
+            return false;
+    }
+    return true;
+}
+
+void text_make_printable(char *text) {
+    while (*text) {
+        size_t length = printable_length(text);
+        if (!length)
+            *text = '?';
+        text += length ? length : 1;
+    }
+}
+
+int name_check(const char *what, const char *name, size_t capacity) {
+    if (!name || !*name)
+        return fail(EINVAL, "%s is empty", what);
+    if (strnlen(name, capacity) == capacity)
+        return fail(EINVAL, "%s is longer than %zu bytes", what, capacity - 1);
+    if (!text_is_printable(name))
+        return fail(EINVAL, "%s has a control character or is not UTF-8", what);
+    return 0;
+}
+
+size_text size_format(uint64_t bytes) {
+    size_text result;
+    if (bytes < 1024) {
+        text_format(result.text, sizeof result.text, "%u B", (unsigned)bytes);
+        return result;
+    }
+    const char *unit = "KMGTPE";
+    double value = (double)bytes / 1024;
+    for (; value >= 1023.95; unit++)
+        value /= 1024;
+    /* Not %f, whose decimal point depends on the host program's locale. */
+    unsigned tenths = (unsigned)(value * 20 + 1) / 2;
+    if (tenths % 10)
+        text_format(result.text, sizeof result.text, "%u.%u %ciB", tenths / 10, tenths % 10, *unit);
+    else
+        text_format(result.text, sizeof result.text, "%u %ciB", tenths / 10, *unit);
+    return result;
+}
+
+/* Bytes per `unit`, or 0 if there is no such unit. */
+static long double unit_size(const char *unit) {
+    static const char prefixes[] = "KMGTP";
+    if (!*unit || strcasecmp(unit, "B") == 0)
+        return 1;
+    const char *prefix = strchr(prefixes, toupper((unsigned char)*unit));
+    if (!prefix || (unit[1] && strcasecmp(unit + 1, "B") != 0 && strcasecmp(unit + 1, "iB") != 0))
+        return 0;
+    return (long double)(1ULL << (10 * (prefix - prefixes + 1)));
+}
+
+int size_parse(const char *text, uint64_t whole, uint64_t *bytes) {
+    long double digits = 0, divisor = 1;
+    const char *at = text;
+    for (; isdigit((unsigned char)*at); at++)
+        digits = digits * 10 + (*at - '0');
+    if (*at == '.' && isdigit((unsigned char)at[1])) {
+        for (at++; isdigit((unsigned char)*at); at++) {
+            digits = digits * 10 + (*at - '0');
+            divisor *= 10;
+        }
+    }
+    bool has_number = at != text;
+    at += *at == ' ';
+    bool percent = strcmp(at, "%") == 0;
+    if (!has_number || (!percent && unit_size(at) == 0))
+        return fail(EINVAL, "\"%s\" is not a size; write it like 512M, 1.5GiB or 50%%", text);
+    long double value = percent ? digits * whole / divisor / 100 : digits * unit_size(at) / divisor;
+    if (!(value < 0x1p63L) || (percent && digits / divisor > 100))
+        return fail(EINVAL, "the size \"%s\" is too large", text);
+    *bytes = (uint64_t)value;
+    return 0;
+}

@@ -1,0 +1,32 @@
+/* Bounded strings, and sizes as people write them. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* These always terminate the result, and return false if they had to cut it. */
+bool text_copy(char *to, size_t capacity, const char *from);
+__attribute__((format(printf, 3, 4))) bool text_format(char *to, size_t capacity,
+                                                       const char *format, ...);
+__attribute__((format(printf, 3, 4))) bool text_append(char *to, size_t capacity,
+                                                       const char *format, ...);
+
+bool text_ends_with(const char *text, const char *ending);
+
+/* Printable means valid UTF-8 without control characters: safe in terminals and in JSON. */
+bool text_is_printable(const char *text);
+void text_make_printable(char *text);
+
+/* A name has 1 to capacity - 1 bytes and is printable. `what` is its role, for the message. */
+int name_check(const char *what, const char *name, size_t capacity);
+
+typedef struct size_text {
+    char text[16];
+} size_text;
+
+/* Such as "1.5 GiB". Use as an argument: size_format(n).text */
+size_text size_format(uint64_t bytes);
+
+/* Reads "512M", "1.5GiB" or "2gb" in powers of 1024, or "50%" of `whole`. */
+int size_parse(const char *text, uint64_t whole, uint64_t *bytes);

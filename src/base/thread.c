@@ -1,0 +1,86 @@
+#include "base/thread.h"
+
+#include "base/error.h"
+#include "base/util.h"
+#include "base/wait.h"
+
+#include <sched.h>
+#include <signal.h>
+#include <unistd.h>
+
+int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context) {
+    sigset_t all, previous;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &previous);
+    int result = pthread_create(thread, NULL, run, context);
+    pthread_sigmask(SIG_SETMASK, &previous, NULL);
+    if (result) {
+        errno = result;
+        return fail_errno("cannot start a thread");
+    }
+    pthread_setname_np(*thread, name);
+    return 0;
+}
+
+unsigned thread_default_count(void) {
+    cpu_set_t allowed;
+    long count = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                     ? CPU_COUNT(&allowed)
+                     : sysconf(_SC_NPROCESSORS_ONLN);
+    return (unsigned)MAX(MIN(count, 8), 1);
+}
+
+/* The atomics are relaxed: they only hand out work, and joining the threads publishes it. */
+typedef struct loop {
+    size_t count;
+    int (*step)(void *, size_t);
+    void *context;
+    _Atomic size_t next;
+    _Atomic int status;
+    saved_error error;
+} loop;
+
+static void note_failure(loop *loop, int status) {
+    int none = 0;
+    if (status < 0 && atomic_compare_exchange_strong_explicit(
+                          &loop->status, &none, status, memory_order_relaxed, memory_order_relaxed))
+        error_save(&loop->error);
+}
+
+static bool take_step(loop *loop) {
+    size_t index = atomic_fetch_add_explicit(&loop->next, 1, memory_order_relaxed);
+    if (index >= loop->count || atomic_load_explicit(&loop->status, memory_order_relaxed))
+        return false;
+    note_failure(loop, loop->step(loop->context, index));
+    return true;
+}
+
+static void *help(void *loop) {
+    while (take_step(loop))
+        continue;
+    return NULL;
+}
+
+int parallel_for(size_t count, int (*step)(void *, size_t), void (*report)(void *), void *context) {
+    loop loop = {.count = count, .step = step, .context = context};
+    pthread_t helpers[MAX_THREADS];
+    size_t started = 0, wanted = count > 1 ? thread_default_count() : 1;
+    while (started + 1 < MIN(wanted, count) &&
+           thread_start(&helpers[started], "carpool-fill", help, &loop) == 0)
+        started++;
+    instant checked = clock_now();
+    while (take_step(&loop)) {
+        if (report)
+            report(context);
+        if (clock_now() - checked > 50 * MILLISECOND) {
+            note_failure(&loop, wait_check_interrupt());
+            checked = clock_now();
+        }
+    }
+    while (started)
+        pthread_join(helpers[--started], NULL);
+    int status = atomic_load_explicit(&loop.status, memory_order_relaxed);
+    if (status < 0)
+        error_restore(&loop.error);
+    return status;
+}

@@ -1,0 +1,42 @@
+/* Small arithmetic and container helpers. */
+#pragma once
+
+#include <search.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <sys/param.h>
+#include <sys/queue.h>
+
+#define KIB ((uint64_t)1 << 10)
+#define MIB ((uint64_t)1 << 20)
+#define GIB ((uint64_t)1 << 30)
+
+#define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
+
+/* The body may remove the current element. `next` is a variable of the element's type. */
+#define LIST_FOREACH_SAFE(element, head, field, next)                                              \
+    for ((element) = LIST_FIRST(head); (element) && ((next) = LIST_NEXT(element, field), true);    \
+         (element) = (next))
+
+static inline uint64_t round_up(uint64_t value, uint64_t unit) {
+    return (value + unit - 1) / unit * unit;
+}
+
+/* Whether [offset, offset + length) lies within [0, size), without overflow. */
+static inline bool range_fits(uint64_t offset, uint64_t length, uint64_t size) {
+    return offset <= size && length <= size - offset;
+}
+
+/* Trees are libc's. This gives the element that equals `key`, or NULL. */
+static inline void *tree_find(void *const *root, const void *key,
+                              int (*compare)(const void *, const void *)) {
+    void **node = tfind(key, root, compare);
+    return node ? *node : NULL;
+}
+
+/* Orders structs whose first member is a uint64_t id. */
+static inline int compare_ids(const void *left, const void *right) {
+    uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;
+    return (a > b) - (a < b);
+}

@@ -1,0 +1,46 @@
+/* The clock, and every way in which the library blocks. Waits return 0, -ETIMEDOUT or -EINTR (see
+ * thread_state), and leave the wording of a timeout to their caller. */
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Nanoseconds on the monotonic clock. */
+typedef int64_t instant;
+
+#define NEVER INT64_MAX
+#define MICROSECOND ((instant)1000)
+#define MILLISECOND (1000 * MICROSECOND)
+#define SECOND (1000 * MILLISECOND)
+
+instant clock_now(void);
+
+/* NEVER for a negative timeout. */
+instant deadline_after(double seconds);
+
+/* -EINTR if the thread's interrupt hook says so. */
+int wait_check_interrupt(void);
+
+/* Brackets short waits whose caller could not report an interrupt. Nests. */
+void wait_defer_interrupts(bool begin);
+
+int wait_for_fd(int fd, short events, instant deadline);
+int wait_for_mutex(pthread_mutex_t *mutex, instant deadline);
+
+/* One step of polling for something that cannot ring a bell; each is longer, up to 1 ms. `round`
+ * starts at 0. */
+int wait_backoff(unsigned *round, instant deadline);
+
+/* Lets threads sleep until something changes. Read the bell, check the condition, then wait with
+ * what was read: a ring in between is not lost. Zero is a valid initial state. */
+typedef struct bell {
+    _Atomic uint32_t rings;
+    _Atomic uint32_t sleepers;
+} bell;
+
+uint32_t bell_read(bell *bell);
+void bell_ring(bell *bell);
+void bell_ring_one(bell *bell);
+int bell_wait(bell *bell, uint32_t seen, instant deadline);

@@ -1,0 +1,66 @@
+/* Names, and the segment that each stands for on each device. An entry lives while it has a segment
+ * or a hold refers to it, so version numbers carry on for as long as anyone can remember one. */
+#pragma once
+
+#include "daemon/ledger.h"
+#include "protocol/daemon_protocol.h"
+
+/* Who is asking, by the kernel's word. */
+typedef struct credentials {
+    pid_t pid;
+    uid_t uid;
+    gid_t gid;
+    gid_t *groups;
+    size_t group_count;
+} credentials;
+
+typedef struct segment {
+    extent *extent; /* NULL: none is published. Every other reference to it is an attachment. */
+    int table_fd;
+    uint64_t version; /* the newest so far */
+    uid_t owner;
+    gid_t group;
+    uint32_t mode;
+    bool writable;
+    unsigned drafts;
+    pid_t creator; /* of the latest draft */
+} segment;
+
+typedef struct name_entry {
+    char name_space[NAMESPACE_CAPACITY];
+    char name[NAME_CAPACITY];
+    unsigned references;
+    int change_pipe[2]; /* waiters have the reading end; closing the other wakes them */
+    segment segments[]; /* by pool index */
+} name_entry;
+
+typedef struct names {
+    ledger *ledger;
+    void *entries;
+    size_t published;
+} names;
+
+/* Gives a reference, making the entry if need be. */
+int names_acquire(names *names, const char *name_space, const char *name, name_entry **entry);
+void names_drop(names *names, name_entry *entry);
+
+/* Visits in order of namespace and name. */
+void names_walk(const names *names, void (*visit)(const name_entry *, void *), void *context);
+void names_clear(names *names);
+
+/* Takes a reference to the extent, and the table fd. `who` and `mode` say who may attach. */
+void names_publish(names *names, name_entry *entry, extent *extent, int table_fd,
+                   const credentials *who, uint32_t mode, bool writable);
+void names_unpublish(names *names, name_entry *entry, segment *segment);
+
+/* Gives a new fd that hangs up at the next name_changed(), or a failure. */
+int name_watch(name_entry *entry);
+void name_changed(name_entry *entry);
+
+void name_describe(const name_entry *entry, const pool *pool, segment_record *record);
+
+bool may_access(const credentials *who, const segment *segment, bool write);
+bool may_remove(const credentials *who, const segment *segment);
+/* A namespace that is a number belongs to that uid, so that nobody can plant a name in it. */
+bool may_create_in(const credentials *who, const char *name_space);
+bool may_administer(const credentials *who);

@@ -1,0 +1,263 @@
+/* The daemon's sockets, signals and event loop. */
+#include "base/error.h"
+#include "base/file.h"
+#include "base/fork.h"
+#include "base/settings.h"
+#include "base/text.h"
+#include "daemon/daemon.h"
+#include "daemon/tenant.h"
+
+#include <event2/event.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/file.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+enum server_event {
+    ON_ACCEPT,
+    ON_ACCEPT_RETRY,
+    ON_IDLE,
+    ON_TERMINATE,
+    ON_INTERRUPT,
+    SERVER_EVENTS
+};
+
+typedef struct server {
+    const daemon_options *options;
+    state state;
+    char path[PATH_MAX];
+    int lock_fd;
+    int listener;
+    struct event_base *base;
+    struct event *events[SERVER_EVENTS];
+    LIST_HEAD(, client) clients;
+} server;
+
+typedef struct client {
+    LIST_ENTRY(client) link;
+    server *server;
+    tenant *tenant;
+    int fd;
+    int pidfd; /* a child may keep the socket open, so only this tells of the tenant's death */
+    struct event *readable, *died;
+} client;
+
+static struct timeval interval(double seconds) {
+    long microseconds = (long)(seconds * 1e6);
+    return (struct timeval){microseconds / 1000000, microseconds % 1000000};
+}
+
+/* Connected tenants that hold nothing do not keep us: they reconnect by themselves. */
+static void review_idleness(server *server) {
+    struct timeval delay = interval(server->options->idle_exit);
+    if (server->options->idle_exit < 0 || server->state.holds || server->state.names.published)
+        event_del(server->events[ON_IDLE]);
+    else
+        event_add(server->events[ON_IDLE], &delay);
+}
+
+static void client_destroy(client *client) {
+    if (client->tenant)
+        tenant_destroy(client->tenant);
+    if (client->readable)
+        event_free(client->readable);
+    if (client->died)
+        event_free(client->died);
+    fd_close(&client->fd);
+    fd_close(&client->pidfd);
+    LIST_REMOVE(client, link);
+    review_idleness(client->server);
+    free(client);
+}
+
+static void on_death(evutil_socket_t fd, short what, void *client) {
+    (void)fd, (void)what;
+    client_destroy(client);
+}
+
+/* One request a turn, so that a busy client cannot starve the others. */
+static void on_request(evutil_socket_t fd, short what, void *context) {
+    (void)what;
+    client *client = context;
+    server *server = client->server;
+    exchange exchange = {.tenant = client->tenant};
+    ssize_t size =
+        socket_receive(fd, &exchange.request, sizeof exchange.request, &exchange.request_fds);
+    if (size == -EAGAIN)
+        return;
+    if (size > 0) {
+        request_serve(&exchange);
+        size = socket_send(fd, &exchange.reply, sizeof exchange.reply, &exchange.reply_fds);
+    }
+    fd_list_close(&exchange.request_fds);
+    fd_list_close(&exchange.reply_fds);
+    if (size <= 0) /* it has gone, or leaves its replies unread */
+        client_destroy(client);
+    review_idleness(server);
+    if (server->state.stopping)
+        event_base_loopbreak(server->base);
+}
+
+static int identify(int fd, credentials *who) {
+    struct ucred peer;
+    int status = unix_credentials(fd, &peer);
+    if (status < 0)
+        return status;
+    *who = (credentials){.pid = peer.pid, .uid = peer.uid, .gid = peer.gid};
+    socklen_t size = 0;
+    if (getsockopt(fd, SOL_SOCKET, SO_PEERGROUPS, NULL, &size) == 0 || errno != ERANGE)
+        return 0;
+    who->groups = malloc(size);
+    if (who->groups && getsockopt(fd, SOL_SOCKET, SO_PEERGROUPS, who->groups, &size) == 0)
+        who->group_count = size / sizeof(gid_t);
+    return 0;
+}
+
+static bool watch(client *client, struct event **event, int fd, event_callback_fn callback) {
+    *event = event_new(client->server->base, fd, EV_READ | EV_PERSIST, callback, client);
+    return *event && event_add(*event, NULL) == 0;
+}
+
+static void welcome(server *server, int fd) {
+    client *client = calloc(1, sizeof *client);
+    if (!client) {
+        fd_close(&fd);
+        return;
+    }
+    *client = (struct client){.server = server, .fd = fd, .pidfd = -1};
+    LIST_INSERT_HEAD(&server->clients, client, link);
+    credentials who = {0};
+    if (identify(fd, &who) < 0 || tenant_create(&server->state, &who, &client->tenant) < 0) {
+        free(who.groups);
+        client_destroy(client);
+        return;
+    }
+    client->pidfd = unix_peer_pidfd(fd, who.pid);
+    if (!watch(client, &client->readable, fd, on_request) ||
+        (client->pidfd >= 0 && !watch(client, &client->died, client->pidfd, on_death)))
+        client_destroy(client);
+}
+
+static void on_accept(evutil_socket_t listener, short what, void *context) {
+    (void)what;
+    server *server = context;
+    int fd = socket_accept(listener);
+    if (fd >= 0) {
+        welcome(server, fd);
+    } else if (fd != -EAGAIN && fd != -ECONNABORTED) { /* out of fds: do not spin */
+        struct timeval pause = interval(0.1);
+        event_del(server->events[ON_ACCEPT]);
+        event_add(server->events[ON_ACCEPT_RETRY], &pause);
+    }
+}
+
+static void on_accept_retry(evutil_socket_t fd, short what, void *context) {
+    (void)fd, (void)what;
+    event_add(((server *)context)->events[ON_ACCEPT], NULL);
+}
+
+static void on_end(evutil_socket_t fd, short what, void *context) {
+    (void)fd, (void)what;
+    event_base_loopbreak(((server *)context)->base);
+}
+
+/* The lock file is never removed, so its holder alone may replace the socket. */
+static int take_socket(server *server) {
+    char lock_path[PATH_MAX + 8];
+    text_format(lock_path, sizeof lock_path, "%s.lock", server->path);
+    server->lock_fd = open(lock_path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+    if (server->lock_fd < 0)
+        return fail_errno("cannot make %s", lock_path);
+    if (flock(server->lock_fd, LOCK_EX | LOCK_NB))
+        return errno == EWOULDBLOCK
+                   ? fail(EALREADY, "a daemon already serves %s; see 'carpool stop'", server->path)
+                   : fail_errno("cannot lock %s", lock_path);
+    struct stat old;
+    if (lstat(server->path, &old) == 0 && !S_ISSOCK(old.st_mode))
+        return fail(EEXIST, "%s exists and is not a socket", server->path);
+    unlink(server->path);
+    mode_t previous = umask(0111); /* the folder says who may connect */
+    server->listener = unix_listen(server->path, SOCK_SEQPACKET);
+    umask(previous);
+    return MIN(server->listener, 0);
+}
+
+static int set_up_state(state *state, const daemon_options *options) {
+    for (size_t i = 0; device_at(i); i++)
+        ledger_add_pool(&state->ledger, device_at(i),
+                        options->pool_given[i] ? options->pool[i]
+                                               : ledger_default_capacity(device_at(i)));
+    if (pipe2(state->exit_pipe, O_CLOEXEC))
+        return fail_errno("cannot make a pipe");
+    int status = random_fill(&state->incarnation, sizeof state->incarnation);
+    state->ledger.last_id = state->incarnation;
+    return status;
+}
+
+static int set_up_events(server *server) {
+    struct event_base *base = server->base = event_base_new();
+    if (!base)
+        return fail(ENOMEM, "cannot make an event loop");
+    struct event **events = server->events;
+    events[ON_ACCEPT] = event_new(base, server->listener, EV_READ | EV_PERSIST, on_accept, server);
+    events[ON_ACCEPT_RETRY] = evtimer_new(base, on_accept_retry, server);
+    events[ON_IDLE] = evtimer_new(base, on_end, server);
+    events[ON_TERMINATE] = evsignal_new(base, SIGTERM, on_end, server);
+    events[ON_INTERRUPT] = evsignal_new(base, SIGINT, on_end, server);
+    for (int i = 0; i < SERVER_EVENTS; i++) {
+        bool timer = i == ON_ACCEPT_RETRY || i == ON_IDLE;
+        if (!events[i] || (!timer && event_add(events[i], NULL)))
+            return fail(ENOMEM, "cannot watch for events");
+    }
+    review_idleness(server);
+    return 0;
+}
+
+static void tear_down(server *server) {
+    if (server->listener >= 0)
+        unlink(server->path);
+    fd_close(&server->lock_fd); /* a successor may start while we free */
+    client *each = NULL, *next = NULL;
+    LIST_FOREACH_SAFE(each, &server->clients, link, next)
+        client_destroy(each);
+    names_clear(&server->state.names);
+    for (int i = 0; i < SERVER_EVENTS; i++)
+        if (server->events[i])
+            event_free(server->events[i]);
+    if (server->base)
+        event_base_free(server->base);
+    fd_close(&server->listener);
+    /* The exit pipe closes with the process. */
+}
+
+static void raise_fd_limit(void) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
+        limit.rlim_cur = limit.rlim_max;
+        setrlimit(RLIMIT_NOFILE, &limit);
+    }
+}
+
+int daemon_run(const daemon_options *options) {
+    server server = {.options = options, .lock_fd = -1, .listener = -1};
+    server.state.names.ledger = &server.state.ledger;
+    TAILQ_INIT(&server.state.tenants);
+    raise_fd_limit();
+    int status = settings_socket_path(server.path);
+    if (status == 0)
+        status = take_socket(&server);
+    if (status == 0)
+        status = set_up_state(&server.state, options);
+    if (status == 0)
+        status = set_up_events(&server);
+    if (status == 0) {
+        options->ready(server.path);
+        if (event_base_dispatch(server.base) < 0)
+            status = fail(EIO, "the event loop failed");
+    }
+    tear_down(&server);
+    return status == -EALREADY && options->yield ? 0 : status;
+}

@@ -1,0 +1,18 @@
+/* Element types, and the arithmetic of tensor layouts. */
+#pragma once
+
+#include <carpool.h>
+
+typedef struct dtype {
+    const char *name; /* as safetensors spells it */
+    uint8_t bits;     /* below 8, elements are packed */
+    uint8_t dlpack_code;
+    const char *buffer_format; /* for Python's buffer protocol; NULL if it has none */
+} dtype;
+
+/* NULL if there is none. */
+const dtype *dtype_at(size_t index);
+const dtype *dtype_find(const char *name);
+
+/* Checks a tensor's dtype, shape and strides, and gives the bytes that it spans. */
+int tensor_span(const carpool_tensor *tensor, uint64_t *size);
