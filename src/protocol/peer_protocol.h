@@ -1,0 +1,90 @@
+/* Between two engines, over one TCP or Unix stream socket. After the handshake the sides are equal.
+ *
+ * The side that connects sends a hello, gets one, sends its proof and gets one. Then either side may
+ * look up the other's regions. Each look-up makes a grant, under an id that the asker chooses.
+ * A side closes its half of the socket only after its own copies have stopped, so the end of the
+ * stream says that the peer touches no memory any more.
+ *
+ * Later versions add kinds of frame, and fields at the end of bodies. The hellos settle on the lower
+ * version of the two. Numbers are little-endian. */
+#pragma once
+
+#include <stdint.h>
+
+#define PEER_PROTOCOL_VERSION 1
+#define PEER_MAGIC "carpool"
+
+#define PROOF_SIZE 32
+#define REGION_NAME_CAPACITY 256
+
+#define HANDSHAKE_BODY_LIMIT 1024
+#define FRAME_RANGE_LIMIT 256
+#define FRAME_DATA_LIMIT ((uint64_t)256 << 10)
+#define FRAME_BODY_LIMIT (FRAME_DATA_LIMIT + FRAME_RANGE_LIMIT * sizeof(frame_range))
+
+/* A side may have this much in notifications that the other's program has not taken. */
+#define NOTIFICATION_CREDIT ((uint64_t)32 << 20)
+#define NOTIFICATION_COST(size) ((uint64_t)(size) + 256)
+
+typedef enum frame_kind {
+    FRAME_HELLO = 1, /* a peer_hello */
+    FRAME_PROOF,     /* status; an HMAC of the sender's role and both hellos */
+    FRAME_LOOKUP,    /* grant; a name -> FRAME_GRANT */
+    FRAME_GRANT,     /* grant, status; a grant_offer and its fds, or the reason in words */
+    FRAME_CHANGED,   /* a region was registered since a look-up failed */
+    FRAME_RELEASE,   /* grant: the asker has stopped using it, and unmapped it */
+    FRAME_FENCE,     /* grant, value (the new ticket) -> FRAME_FENCED */
+    FRAME_FENCED,    /* grant */
+    FRAME_REVOKE,    /* grant -> FRAME_RELEASE */
+    FRAME_WRITE,     /* grant, value (a ticket), count; frame_ranges, their bytes -> FRAME_REPLY */
+    FRAME_READ,      /* grant, value (a ticket), count; frame_ranges -> FRAME_REPLY */
+    FRAME_NOTIFY,    /* the data -> FRAME_REPLY, over TCP only */
+    FRAME_REPLY,     /* status; the bytes read. Replies come in the order asked. */
+    FRAME_CREDIT,    /* value: the cost of notifications that were taken */
+    FRAME_IDLE,      /* the connecting side has no handles, after `value` notifications */
+    FRAME_KINDS,
+} frame_kind;
+
+typedef struct frame_header {
+    uint16_t kind;
+    uint16_t status; /* a Linux errno */
+    uint32_t size;   /* of the body */
+    uint64_t grant;
+    uint64_t value;
+    uint64_t count;
+} frame_header;
+
+typedef struct frame_range {
+    uint64_t offset;
+    uint64_t length;
+} frame_range;
+
+typedef struct peer_hello {
+    char magic[8];
+    uint32_t version;
+    uint32_t local; /* on a Unix socket; so a handshake cannot be relayed from one kind to the other */
+    uint64_t incarnation;
+    uint8_t nonce[32];
+    char address[272];
+} peer_hello;
+
+enum offer_flags {
+    OFFER_WRITABLE = 1 << 0,
+    OFFER_GATE = 1 << 1,   /* the first fd holds a gate; `address` and `probe` are set */
+    OFFER_EXTENT = 1 << 2, /* the next fd, or `token`, is an extent with the region at `offset` */
+};
+
+typedef struct grant_offer {
+    uint64_t size;
+    uint32_t flags;
+    uint32_t unused;
+    uint64_t address;
+    uint64_t probe; /* a word that the asker may overwrite, to learn whether the kernel lets it */
+    uint64_t offset;
+    uint64_t token;
+    char device[48];
+} grant_offer;
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(frame_header) == 32 &&
+                   sizeof(peer_hello) == 328 && sizeof(grant_offer) == 96,
+               "the wire layout");

@@ -1,0 +1,239 @@
+/* Checks what a program posts, and makes a request of it. Nothing here needs the lock. */
+#include "base/fork.h"
+#include "transfer/request.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define DEFAULT_DEADLINE 60.0
+#define MAX_ITEMS ((size_t)1 << 28)
+#define MAX_LAYERS ((size_t)1 << 20)
+
+static int check_ends(const carpool_peer *peer, const carpool_region *local,
+                      const carpool_remote *remote, bool write) {
+    if (!local || local->engine != peer->engine)
+        return fail(EINVAL, "the local region is not registered with the peer's engine");
+    if (!remote || remote->peer != peer)
+        return fail(EINVAL, "the remote region was not opened through this peer");
+    if (write && !(remote->offer.flags & OFFER_WRITABLE))
+        return fail(EACCES, "%s registered the region \"%s\" for reading only", peer->address,
+                    remote->name);
+    if (!write && local->read_only)
+        return fail(EACCES, "the local region is read-only memory, so nothing can be read into it");
+    return 0;
+}
+
+static bool span_fits(const carpool_span *span, const carpool_region *local,
+                      const carpool_remote *remote) {
+    return range_fits(span->local_offset, span->length, local->size) &&
+           range_fits(span->remote_offset, span->length, remote->offer.size);
+}
+
+static int allocate(carpool_peer *peer, bool write, size_t lanes, size_t items,
+                    const carpool_request_options *given, carpool_request **allocated) {
+    carpool_request_options options;
+    int status = options_read(&options, sizeof options, given);
+    if (status == 0)
+        status = engine_check_process(peer->engine);
+    if (status < 0)
+        return status;
+    size_t notify_size = options.notify ? options.notify_size : 0;
+    if (notify_size > CARPOOL_MAX_NOTIFICATION)
+        return fail(EINVAL, "a notification has at most %d bytes", CARPOOL_MAX_NOTIFICATION);
+    if (lanes > MAX_LAYERS || items > MAX_ITEMS)
+        return fail(EINVAL, "a request has at most %zu layers, and %zu spans or ids", MAX_LAYERS,
+                    MAX_ITEMS);
+    carpool_request *request =
+        malloc(sizeof *request + lanes * sizeof(lane) + items * sizeof(carpool_span) + notify_size);
+    if (!request)
+        return fail_no_memory();
+    *request = (carpool_request){
+        .engine = peer->engine,
+        .deadline = deadline_after(options.deadline != 0 ? options.deadline : DEFAULT_DEADLINE),
+        .peer = peer,
+        .write = write,
+        .notify_size = notify_size,
+        .lane_count = lanes};
+    request->items = (carpool_span *)(request->lanes + lanes);
+    if (options.notify)
+        request->notify = memcpy(request->items + items, options.notify, notify_size);
+    *allocated = request;
+    return 0;
+}
+
+static int start_or_free(int status, carpool_request *request, carpool_request **posted) {
+    if (status < 0) {
+        free(request);
+        return status;
+    }
+    request_start(request);
+    *posted = request;
+    return 0;
+}
+
+static int refuse_span(size_t index, const carpool_span *span, const lane *lane) {
+    bool local = !range_fits(span->local_offset, span->length, lane->local->size);
+    return fail(EINVAL,
+                "span %zu (offset %" PRId64 ", length %" PRId64 ") is outside the %s region, "
+                "which has %" PRIu64 " bytes",
+                index, (int64_t)(local ? span->local_offset : span->remote_offset),
+                (int64_t)span->length, local ? "local" : "remote",
+                local ? lane->local->size : lane->remote->offer.size);
+}
+
+static int post_spans(carpool_peer *peer, bool write, carpool_region *local, carpool_remote *remote,
+                      const carpool_span *spans, size_t count,
+                      const carpool_request_options *options, carpool_request **posted) {
+    carpool_request *request = NULL;
+    int status = check_ends(peer, local, remote, write);
+    if (status == 0)
+        status = allocate(peer, write, 1, count, options, &request);
+    if (status != 0)
+        return status;
+    request->lanes[0] =
+        (lane){.local = local, .remote = remote, .local_stride = 1, .remote_stride = 1, .unit = 1};
+    for (size_t i = 0; i < count && status == 0; i++) {
+        carpool_span span = spans[i]; /* checked and used from one copy */
+        if (!span_fits(&span, local, remote))
+            status = refuse_span(i, &span, request->lanes);
+        request->items[request->item_count] = span;
+        request->item_count += span.length != 0;
+        request->size += MIN(span.length, UINT64_MAX - request->size);
+    }
+    return start_or_free(status, request, posted);
+}
+
+/* The commonest small request needs no lock and no allocation. Anything unusual gives false, having
+ * moved nothing, and is left to post_spans(). */
+static inline bool copy_at_once(const carpool_peer *peer, bool write, carpool_region *local,
+                                const carpool_remote *remote, const carpool_span *spans,
+                                size_t count, const carpool_request_options *options) {
+    if (count != 1 || !local || !remote || remote->transport != &mapped_transport ||
+        (options && (options->struct_size != sizeof *options || options->notify)))
+        return false;
+    carpool_span span = *spans;
+    if (remote->peer != peer || local->engine != peer->engine ||
+        peer->engine->generation != fork_generation || span.length - 1 >= INLINE_BYTES ||
+        (write ? !(remote->offer.flags & OFFER_WRITABLE) : local->read_only) ||
+        !span_fits(&span, local, remote) || !gate_enter(&local->gate, 0))
+        return false;
+    uint32_t ticket = gate_ticket(remote->gate);
+    bool entered = gate_enter(remote->gate, ticket);
+    if (entered) {
+        char *here = local->address + span.local_offset;
+        char *there = remote->address + span.remote_offset;
+        memcpy(write ? there : here, write ? here : there, span.length);
+        gate_leave(remote->gate, ticket);
+    }
+    gate_leave(&local->gate, 0);
+    return entered;
+}
+
+int carpool_peer_write(carpool_peer *peer, carpool_region *local, carpool_remote *remote,
+                       const carpool_span *spans, size_t count,
+                       const carpool_request_options *options, carpool_request **request) {
+    if (!copy_at_once(peer, true, local, remote, spans, count, options))
+        return post_spans(peer, true, local, remote, spans, count, options, request);
+    *request = &request_completed;
+    return 0;
+}
+
+int carpool_peer_read(carpool_peer *peer, carpool_region *local, carpool_remote *remote,
+                      const carpool_span *spans, size_t count,
+                      const carpool_request_options *options, carpool_request **request) {
+    if (!copy_at_once(peer, false, local, remote, spans, count, options))
+        return post_spans(peer, false, local, remote, spans, count, options, request);
+    *request = &request_completed;
+    return 0;
+}
+
+/* Checks a view of a region, and that it has block `highest`, if not NULL. Gives the stride. */
+static int check_view(const char *side, const carpool_blocks *view, uint64_t block_size,
+                      uint64_t region_size, const uint64_t *highest, uint64_t *stride) {
+    *stride = view->stride ? view->stride : block_size;
+    if (block_size == 0 || *stride < block_size)
+        return fail(EINVAL, "the %s blocks are empty or overlap", side);
+    uint64_t fitting = range_fits(view->offset, block_size, region_size)
+                           ? (region_size - view->offset - block_size) / *stride + 1
+                           : 0;
+    if (view->count > fitting)
+        return fail(EINVAL, "only %" PRIu64 " of the %" PRIu64 " %s blocks fit in their region",
+                    fitting, view->count, side);
+    uint64_t count = view->count ? view->count : fitting;
+    if (highest && *highest >= count)
+        return fail(EINVAL, "the %s block id %" PRId64 " is outside the %" PRIu64 " blocks", side,
+                    (int64_t)*highest, count);
+    return 0;
+}
+
+static int make_lane(const carpool_request *request, const carpool_layer *layer,
+                     const carpool_span *highest, lane *made) {
+    *made = (lane){.local = layer->local,
+                   .remote = layer->remote,
+                   .local_offset = layer->local_blocks.offset,
+                   .remote_offset = layer->remote_blocks.offset,
+                   .unit = layer->block_size};
+    bool any = request->item_count != 0;
+    int status = check_ends(request->peer, layer->local, layer->remote, request->write);
+    if (status == 0)
+        status = check_view("local", &layer->local_blocks, layer->block_size, layer->local->size,
+                            any ? &highest->local_offset : NULL, &made->local_stride);
+    if (status == 0)
+        status =
+            check_view("remote", &layer->remote_blocks, layer->block_size, layer->remote->offer.size,
+                       any ? &highest->remote_offset : NULL, &made->remote_stride);
+    return status;
+}
+
+static int post_blocks(carpool_peer *peer, bool write, const carpool_layer *layers,
+                       size_t layer_count, const uint64_t *local_ids, const uint64_t *remote_ids,
+                       size_t count, const carpool_request_options *options,
+                       carpool_request **posted) {
+    if (count && !layer_count)
+        return fail(EINVAL, "there are block ids, but no layers");
+    carpool_request *request = NULL;
+    int status = allocate(peer, write, layer_count, count, options, &request);
+    if (status != 0)
+        return status;
+    carpool_span highest = {0};
+    for (size_t i = 0; i < count; i++) {
+        carpool_span item = request->items[i] = (carpool_span){local_ids[i], remote_ids[i], 1};
+        highest.local_offset = MAX(highest.local_offset, item.local_offset);
+        highest.remote_offset = MAX(highest.remote_offset, item.remote_offset);
+    }
+    request->item_count = count;
+    for (size_t i = 0; i < layer_count && status == 0; i++) {
+        status = make_lane(request, &layers[i], &highest, &request->lanes[i]);
+        if (status < 0 && layer_count > 1)
+            error_prepend("layer %zu", i);
+        uint64_t size = 0;
+        if (__builtin_mul_overflow(layers[i].block_size, count, &size))
+            size = UINT64_MAX;
+        request->size += MIN(size, UINT64_MAX - request->size);
+    }
+    return start_or_free(status, request, posted);
+}
+
+int carpool_peer_write_blocks(carpool_peer *peer, const carpool_layer *layers, size_t layer_count,
+                              const uint64_t *local_ids, const uint64_t *remote_ids, size_t count,
+                              const carpool_request_options *options, carpool_request **request) {
+    return post_blocks(peer, true, layers, layer_count, local_ids, remote_ids, count, options,
+                       request);
+}
+
+int carpool_peer_read_blocks(carpool_peer *peer, const carpool_layer *layers, size_t layer_count,
+                             const uint64_t *local_ids, const uint64_t *remote_ids, size_t count,
+                             const carpool_request_options *options, carpool_request **request) {
+    return post_blocks(peer, false, layers, layer_count, local_ids, remote_ids, count, options,
+                       request);
+}
+
+int carpool_peer_notify(carpool_peer *peer, const carpool_request_options *options,
+                        carpool_request **posted) {
+    carpool_request *request = NULL;
+    int status = allocate(peer, true, 0, 0, options, &request);
+    if (status == 0 && !request->notify)
+        status = fail(EINVAL, "the options have no notification");
+    return start_or_free(status, request, posted);
+}

@@ -1,0 +1,36 @@
+/* The choice of transport. */
+#include "transfer/transport.h"
+
+#include "base/error.h"
+
+#include <string.h>
+
+/* Fastest first. */
+static const transport *const transports[] = {&mapped_transport, &copy_transport, &tcp_transport,
+                                              NULL};
+
+int transport_find(const char *name, const transport **found) {
+    const transport *const *each = transports;
+    while (*each && (!name || strcmp((*each)->name, name) != 0))
+        each++;
+    if (name && !*each)
+        return fail(EINVAL, "\"%s\" is not a transport; use mapped, copy or tcp", name);
+    *found = *each;
+    return 0;
+}
+
+int transport_attach(carpool_remote *remote) {
+    const transport *forced = remote->peer->forced;
+    int status = -ENOTSUP;
+    for (const transport *const *each = transports;
+         *each && (status == -ENOTSUP || status == -EPERM); each++) {
+        if (forced && *each != forced)
+            continue;
+        status = (*each)->attach(remote);
+        if (status == 0)
+            remote->transport = *each;
+    }
+    if (status < 0 && forced)
+        error_prepend("the transport \"%s\" was forced, but cannot serve", forced->name);
+    return status;
+}

@@ -1,0 +1,60 @@
+/* The kernel copies between the two processes. It knows the peer only by its pid, which may come to
+ * mean another program; so before each copy, the link must show that the peer is still there. */
+#include "base/error.h"
+#include "transfer/transport.h"
+
+#include <poll.h>
+#include <sys/uio.h>
+
+static struct iovec remote_part(uint64_t address, uint64_t length) {
+    return (struct iovec){(void *)(uintptr_t)address, length}; // NOLINT(performance-no-int-to-ptr)
+}
+
+/* The link's fds stay open for as long as anyone is inside one of its gates. */
+static int check_present(const carpool_peer *peer) {
+    struct pollfd fds[] = {{.fd = peer->socket.fd, .events = POLLRDHUP},
+                           {.fd = peer->process.fd, .events = POLLIN}};
+    return poll(fds, COUNT_OF(fds), 0) > 0 ? fail(ECONNRESET, "it has gone") : 0;
+}
+
+static int attach(carpool_remote *remote) {
+    pid_t pid = remote->peer->credentials.pid;
+    if (!(remote->offer.flags & OFFER_GATE))
+        return fail(ENOTSUP, "the peer is another user, or on another machine");
+    if (pid == 0)
+        return fail(ENOTSUP, "the peer is in another pid namespace");
+    int status = check_present(remote->peer);
+    if (status < 0)
+        return status;
+    uint64_t word = 0;
+    struct iovec local = {&word, sizeof word}, probe = remote_part(remote->offer.probe, sizeof word);
+    if (process_vm_readv(pid, &local, 1, &probe, 1, 0) >= 0 &&
+        process_vm_writev(pid, &local, 1, &probe, 1, 0) >= 0)
+        return 0;
+    error_set_from_errno("the kernel refuses to copy to pid %d (ptrace_scope or seccomp)", pid);
+    return -EPERM;
+}
+
+static int move(const chunk *chunk) {
+    const carpool_peer *peer = chunk->remote->peer;
+    struct iovec local[CHUNK_PIECES], remote[CHUNK_PIECES];
+    for (size_t i = 0; i < chunk->count; i++) {
+        const carpool_span *piece = &chunk->pieces[i];
+        local[i] = (struct iovec){chunk->local + piece->local_offset, piece->length};
+        remote[i] = remote_part(chunk->remote->offer.address + piece->remote_offset, piece->length);
+    }
+    int status = check_present(peer);
+    if (status < 0)
+        return status;
+    ssize_t moved = (chunk->write ? process_vm_writev : process_vm_readv)(
+        peer->credentials.pid, local, chunk->count, remote, chunk->count, 0);
+    if (moved == (ssize_t)chunk->size)
+        return 0;
+    if (moved < 0 && errno == ESRCH)
+        return fail(ECONNRESET, "it has gone");
+    if (moved >= 0 || errno == EFAULT)
+        return fail(EFAULT, "registered memory has been freed or protected");
+    return fail_errno("the kernel refuses to copy");
+}
+
+const transport copy_transport = {"copy", attach, NULL, move};
