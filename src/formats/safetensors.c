@@ -14,11 +14,11 @@
 
 #define LENGTH_SIZE sizeof(uint64_t)
 
-typedef struct entry {
+typedef struct header_entry {
     const char *name;
     const json_t *fields;
     uint64_t begin, end;
-} entry;
+} header_entry;
 
 bool safetensors_recognise(const checkpoint_file *file) {
     struct {
@@ -62,7 +62,7 @@ static bool read_count(const json_t *array, size_t index, int64_t *count) {
     return json_is_integer(value) && *count >= 0;
 }
 
-static int read_offsets(entry *entry) {
+static int read_offsets(header_entry *entry) {
     const json_t *offsets = json_object_get(entry->fields, "data_offsets");
     int64_t begin = 0, end = 0;
     if (json_array_size(offsets) != 2 || !read_count(offsets, 0, &begin) ||
@@ -73,7 +73,7 @@ static int read_offsets(entry *entry) {
     return 0;
 }
 
-static int read_shape(const entry *entry, carpool_tensor *tensor, int64_t *shape) {
+static int read_shape(const header_entry *entry, carpool_tensor *tensor, int64_t *shape) {
     const json_t *lengths = json_object_get(entry->fields, "shape");
     if (!json_is_array(lengths) || json_array_size(lengths) > CARPOOL_MAX_DIMENSIONS)
         return fail(EINVAL, "its shape is not a list of at most %d lengths", CARPOOL_MAX_DIMENSIONS);
@@ -90,7 +90,7 @@ static int read_shape(const entry *entry, carpool_tensor *tensor, int64_t *shape
     return status;
 }
 
-static int place(checkpoint *checkpoint, const entry *entry, uint64_t data_start) {
+static int place(checkpoint *checkpoint, const header_entry *entry, uint64_t data_start) {
     int64_t shape[CARPOOL_MAX_DIMENSIONS];
     uint64_t size = entry->end - entry->begin;
     carpool_tensor tensor = {.name = entry->name,
@@ -111,16 +111,16 @@ static int place(checkpoint *checkpoint, const entry *entry, uint64_t data_start
 }
 
 static int compare_entries(const void *left, const void *right) {
-    const entry *a = left, *b = right;
+    const header_entry *a = left, *b = right;
     if (a->begin != b->begin)
         return a->begin < b->begin ? -1 : 1;
     return a->end != b->end ? (a->end < b->end ? -1 : 1) : strcmp(a->name, b->name);
 }
 
 /* `entries` are sorted. Gaps are harmless, so they are allowed. */
-static int check_ranges(const entry *entries, size_t count, uint64_t data_size) {
-    const entry *previous = NULL;
-    for (const entry *each = entries; each < entries + count; each++) {
+static int check_ranges(const header_entry *entries, size_t count, uint64_t data_size) {
+    const header_entry *previous = NULL;
+    for (const header_entry *each = entries; each < entries + count; each++) {
         if (each->end > data_size)
             return fail(EINVAL, "it is truncated, or its offsets overflow it: tensor \"%s\" ends at "
                                 "byte %" PRIu64 " of %" PRIu64, each->name, each->end, data_size);
@@ -150,7 +150,7 @@ static int read_metadata(checkpoint *checkpoint, json_t *metadata) {
 
 static int read_tensors(checkpoint *checkpoint, json_t *header, uint64_t data_start,
                         uint64_t data_size) {
-    entry *entries = calloc(json_object_size(header) + 1, sizeof *entries);
+    header_entry *entries = calloc(json_object_size(header) + 1, sizeof *entries);
     if (!entries)
         return fail_no_memory();
     size_t count = 0;
@@ -159,7 +159,7 @@ static int read_tensors(checkpoint *checkpoint, json_t *header, uint64_t data_st
     json_t *fields = NULL;
     json_object_foreach(header, name, fields) {
         if (status == 0 && strcmp(name, "__metadata__") != 0) {
-            entries[count] = (entry){.name = name, .fields = fields};
+            entries[count] = (header_entry){.name = name, .fields = fields};
             status = read_offsets(&entries[count++]);
         }
     }

@@ -1,0 +1,140 @@
+#include "cli/bench/bench.h"
+
+#include "base/text.h"
+#include "base/wait.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#define MAX_ROUNDS 32
+
+static const struct {
+    const char *name;
+    int (*run)(json_t *rows);
+} suites[] = {
+    {"blocks", suite_blocks}, {"small", suite_small}, {"attach", suite_attach}, {"load", suite_load}};
+
+static uint64_t pattern_word(uint64_t index) {
+    return (index + 1) * 0x9e3779b97f4a7c15;
+}
+
+void pattern_fill(void *address, uint64_t size, uint64_t first) {
+    for (uint64_t i = 0; i < size / 8; i++)
+        ((uint64_t *)address)[i] = pattern_word(first + i);
+}
+
+bool pattern_holds(const void *address, uint64_t size, uint64_t first) {
+    uint64_t difference = 0;
+    for (uint64_t i = 0; i < size / 8; i++)
+        difference |= ((const uint64_t *)address)[i] ^ pattern_word(first + i);
+    return difference == 0;
+}
+
+const char *bench_name(void) {
+    static char name[48];
+    if (!*name)
+        text_format(name, sizeof name, "carpool-bench-%d", getpid());
+    return name;
+}
+
+int ordinary_map(uint64_t size, char **address) {
+    void *mapped = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (mapped == MAP_FAILED)
+        return fail_errno("cannot map %s", size_format(size).text);
+    *address = memset(mapped, 1, size);
+    return 0;
+}
+
+static double processor_seconds(pid_t pid) {
+    clockid_t clock = CLOCK_PROCESS_CPUTIME_ID;
+    struct timespec used = {0};
+    if (clock_getcpuclockid(pid, &clock) == 0)
+        clock_gettime(clock, &used);
+    return (double)used.tv_sec + (double)used.tv_nsec / SECOND;
+}
+
+static double processor_seconds_of(const trial *trial) {
+    return processor_seconds(0) + (trial->helper ? processor_seconds(trial->helper) : 0);
+}
+
+static int measure(const trial *trial, const contender *contender, double *wall, double *processor) {
+    int status = trial->prepare ? trial->prepare(trial->context) : 0;
+    if (status < 0)
+        return status;
+    double used = processor_seconds_of(trial), repeats = MAX(trial->repeats, 1);
+    instant began = clock_now();
+    status = contender->run(trial->context);
+    *wall = (double)(clock_now() - began) / SECOND / repeats;
+    *processor = (processor_seconds_of(trial) - used) / repeats;
+    return status < 0 ? status : trial->verify(trial->context);
+}
+
+static int compare_doubles(const void *left, const void *right) {
+    double a = *(const double *)left, b = *(const double *)right;
+    return (a > b) - (a < b);
+}
+
+static double median(double *values, unsigned count) {
+    qsort(values, count, sizeof *values, compare_doubles);
+    return values[count / 2];
+}
+
+int trial_run(const trial *trial, json_t *rows) {
+    double wall[MAX_CONTENDERS][MAX_ROUNDS], processor[MAX_CONTENDERS][MAX_ROUNDS];
+    unsigned count = 0, rounds = MIN(trial->rounds, MAX_ROUNDS);
+    while (count < MAX_CONTENDERS && trial->contenders[count].name)
+        count++;
+    for (unsigned round = 0; round < rounds; round++) {
+        for (unsigned turn = 0; turn < count; turn++) {
+            unsigned i = (round + turn) % count;
+            int status = measure(trial, &trial->contenders[i], &wall[i][round], &processor[i][round]);
+            if (status < 0)
+                return fail_while(status, "%s, %s", trial->work, trial->contenders[i].name);
+        }
+    }
+    int status = 0;
+    for (unsigned i = 0; i < count && status == 0; i++) {
+        double seconds = median(wall[i], rounds);
+        json_t *rate = trial->bytes ? json_real((double)trial->bytes / seconds / 1e9) : json_null();
+        json_t *ratio = i ? json_real(seconds / median(wall[0], rounds)) : json_null();
+        status = rows_add(rows, json_pack("{ss ss sf sf so so}", "work", trial->work, "method",
+                                          trial->contenders[i].name, "seconds", seconds,
+                                          "cpu_seconds", median(processor[i], rounds),
+                                          "gigabytes_per_second", rate, "carpool_speedup", ratio));
+    }
+    return status;
+}
+
+static bool is_named(const arguments *arguments, const char *suite) {
+    for (int i = 0; i < arguments->word_count; i++)
+        if (strcmp(arguments->words[i], suite) == 0)
+            return true;
+    return arguments->word_count == 0;
+}
+
+int command_bench(const arguments *arguments) {
+    static const column columns[] = {{"WORK", "work", CELL_TEXT},
+                                     {"METHOD", "method", CELL_TEXT},
+                                     {"TIME", "seconds", CELL_SECONDS},
+                                     {"CPU", "cpu_seconds", CELL_SECONDS},
+                                     {"GB/S", "gigabytes_per_second", CELL_DECIMAL},
+                                     {"CARPOOL X", "carpool_speedup", CELL_DECIMAL},
+                                     {0}};
+    for (int i = 0; i < arguments->word_count; i++) {
+        size_t found = 0;
+        while (found < COUNT_OF(suites) && strcmp(suites[found].name, arguments->words[i]) != 0)
+            found++;
+        if (found == COUNT_OF(suites))
+            return fail(EINVAL, "there is no suite \"%s\"; see 'carpool bench --help'",
+                        arguments->words[i]);
+    }
+    json_t *rows = json_array();
+    int status = 0;
+    for (size_t i = 0; i < COUNT_OF(suites) && status == 0; i++)
+        if (is_named(arguments, suites[i].name))
+            status = suites[i].run(rows);
+    return rows_print(status, rows, columns, arguments->json);
+}

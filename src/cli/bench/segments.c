@@ -1,0 +1,156 @@
+/* The suites "attach" and "load". */
+#include "base/file.h"
+#include "base/text.h"
+#include "cli/bench/bench.h"
+#include "loader/loader.h"
+
+#include <fcntl.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#define SIZE GIB
+#define PAGE (4 * KIB)
+
+/* A run leaves its memory in `segment` or `mapping`, for the check to verify and free. */
+typedef struct job {
+    int fd;
+    char path[32];
+    carpool_segment *segment;
+    char *mapping;
+    bool pages_right;
+} job;
+
+static void let_go(job *job) {
+    carpool_segment_close(job->segment);
+    if (job->mapping)
+        munmap(job->mapping, SIZE);
+    job->segment = NULL;
+    job->mapping = NULL;
+}
+
+static int map(job *job, int protection, int flags, int fd) {
+    void *address = mmap(NULL, SIZE, protection, flags, fd, 0);
+    job->mapping = address == MAP_FAILED ? NULL : address;
+    return job->mapping ? 0 : fail_errno("cannot map 1 GiB");
+}
+
+static int write_pattern(int fd) {
+    static uint64_t words[MIB / 8];
+    for (uint64_t at = 0; at < SIZE; at += sizeof words) {
+        pattern_fill(words, sizeof words, at / 8);
+        errno = ENOSPC; /* what a short write means */
+        if (write(fd, words, sizeof words) != sizeof words)
+            return fail_errno("cannot write 1 GiB of test data");
+    }
+    return fsync(fd) ? fail_errno("cannot write 1 GiB of test data") : 0;
+}
+
+static void read_every_page(job *job, const char *address) {
+    job->pages_right = true;
+    for (uint64_t at = 0; at < SIZE; at += PAGE)
+        job->pages_right &= pattern_holds(address + at, 8, at / 8);
+}
+
+static int attach_by_carpool(void *context) {
+    job *job = context;
+    int status = carpool_segment_open(bench_name(), NULL, &job->segment);
+    if (status == 0)
+        read_every_page(job, carpool_segment_address(job->segment));
+    return status;
+}
+
+static int attach_plainly(void *context) {
+    job *job = context;
+    int status = map(job, PROT_READ, MAP_SHARED, job->fd);
+    if (status == 0)
+        read_every_page(job, job->mapping);
+    return status;
+}
+
+static int verify_attach(void *context) {
+    job *job = context;
+    let_go(job);
+    return job->pages_right ? 0 : fail(EIO, "a page has the wrong contents");
+}
+
+int suite_attach(json_t *rows) {
+    job job = {.fd = memfd_create("carpool-bench", MFD_CLOEXEC)};
+    trial trial = {.work = "attach 1 GiB, read every page",
+                   .rounds = 15,
+                   .context = &job,
+                   .verify = verify_attach,
+                   .contenders = {{"carpool", attach_by_carpool}, {"shared memory", attach_plainly}}};
+    int status = job.fd < 0 ? fail_errno("cannot make shared memory") : write_pattern(job.fd);
+    if (status == 0)
+        status = carpool_segment_create(bench_name(), SIZE, NULL, &job.segment);
+    if (status == 0) {
+        pattern_fill(carpool_segment_address(job.segment), SIZE, 0);
+        status = carpool_segment_publish(job.segment, false);
+    }
+    let_go(&job);
+    if (status == 0) {
+        status = trial_run(&trial, rows);
+        carpool_segment_remove(bench_name(), NULL);
+    }
+    if (job.fd >= 0)
+        close(job.fd);
+    return status;
+}
+
+static int load_by_carpool(void *context) {
+    job *job = context;
+    carpool_segment_options options = {.struct_size = sizeof options, .key = "test data"};
+    bool loaded = false;
+    return loader_load(bench_name(), job->path, &options, false, &job->segment, &loaded);
+}
+
+static int read_with_advice(job *job, int advice) {
+    int status = map(job, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    if (status < 0)
+        return status;
+    madvise(job->mapping, SIZE, advice);
+    return file_read_at(job->fd, job->mapping, SIZE, 0);
+}
+
+static int read_plainly(void *job) {
+    return read_with_advice(job, MADV_NORMAL);
+}
+
+static int read_into_huge_pages(void *job) {
+    return read_with_advice(job, MADV_HUGEPAGE);
+}
+
+static int verify_load(void *context) {
+    job *job = context;
+    bool right =
+        pattern_holds(job->segment ? carpool_segment_address(job->segment) : job->mapping, SIZE, 0);
+    int status = job->segment ? carpool_segment_remove(bench_name(), NULL) : 0;
+    let_go(job);
+    return right ? status : fail(EIO, "the wrong bytes were loaded");
+}
+
+int suite_load(json_t *rows) {
+    char path[PATH_MAX];
+    text_format(path, sizeof path, "%s/carpool-bench-XXXXXX", getenv("TMPDIR") ?: "/tmp");
+    job job = {.fd = mkostemp(path, O_CLOEXEC)};
+    if (job.fd < 0)
+        return fail_errno("cannot make %s", path);
+    unlink(path);
+    text_format(job.path, sizeof job.path, "/proc/self/fd/%d", job.fd);
+    trial trial = {.work = "load 1 GiB from the page cache",
+                   .bytes = SIZE,
+                   .rounds = 5,
+                   .context = &job,
+                   .verify = verify_load,
+                   .contenders = {{"carpool", load_by_carpool},
+                                  {"read", read_plainly},
+                                  {"read into huge pages", read_into_huge_pages}}};
+    int status = write_pattern(job.fd);
+    if (status == 0)
+        status = trial_run(&trial, rows);
+    let_go(&job);
+    close(job.fd);
+    return status;
+}

@@ -1,0 +1,157 @@
+/* The command: finds the subcommand and reads its arguments. */
+#include "base/settings.h"
+#include "base/util.h"
+#include "cli/cli.h"
+
+#include <getopt.h>
+#include <stdio.h>
+#include <string.h>
+
+#define EXIT_USAGE 2
+
+typedef struct subcommand {
+    const char *name;
+    int (*run)(const arguments *);
+    const char *options; /* the letters of those that it takes */
+    int least_words, most_words;
+    const char *usage;
+    const char *summary;
+    const char *details;
+} subcommand;
+
+static const struct option options[] = {
+    {"help", no_argument, NULL, 'h'},
+    {"json", no_argument, NULL, 'j'},
+    {"all", no_argument, NULL, 'a'},
+    {"replace", no_argument, NULL, 'r'},
+    {"force", no_argument, NULL, 'f'},
+    {"detach", no_argument, NULL, 'D'},
+    {"device", required_argument, NULL, 'd'},
+    {"mode", required_argument, NULL, 'm'},
+    {"pool", required_argument, NULL, 'p'},
+    {"idle-exit", required_argument, NULL, 'i'},
+    {0},
+};
+
+static const subcommand subcommands[] = {
+    {"devices", command_devices, "j", 0, 0, "[--json]", "show each device's pool", ""},
+    {"load", command_load, "drm", 2, 2, "NAME PATH [--device D] [--replace] [--mode OCTAL]",
+     "load a safetensors file, a model folder, or any file as bytes",
+     "  --device D     where to put it (default: host)\n"
+     "  --replace      swap it in for a segment of that name; users of the old one keep theirs\n"
+     "  --mode OCTAL   who may attach, as for a file (default: 600)\n"},
+    {"ls", command_ls, "ja", 0, 0, "[--all] [--json]", "list segments",
+     "  --all          of every namespace\n"},
+    {"rm", command_rm, "d", 1, INT_MAX, "NAME... [--device D]",
+     "remove names; memory goes when its last user lets go", ""},
+    {"ps", command_ps, "j", 0, 0, "[--json]", "list the processes that use the daemon", ""},
+    {"bench", command_bench, "j", 0, INT_MAX, "[SUITE...] [--json]",
+     "measure this machine, beside its limits",
+     "  Suites: blocks, small, attach, load (default: all). They need about 3 GiB of memory.\n"},
+    {"daemon", command_daemon, "piD", 0, 0, "[--pool DEVICE=SIZE]... [--idle-exit SECONDS]",
+     "run the daemon in the foreground",
+     "  --pool DEVICE=SIZE    such as host=16G or host=50% (default: 90% of what is free)\n"
+     "  --idle-exit SECONDS   exit after holding nothing for this long (default: never)\n"},
+    {"stop", command_stop, "f", 0, 0, "[--force]", "stop the daemon",
+     "  --force        even though segments exist; their names are lost\n"},
+};
+
+void complain(void) {
+    fprintf(stderr, "carpool: %s\n", carpool_error());
+}
+
+#define PRINT_SETTING(name, help) fprintf(out, "  %-21s%s\n", "CARPOOL_" #name, help);
+
+static void print_overview(FILE *out) {
+    fputs("Usage: carpool COMMAND [ARGUMENTS]\n\nCommands:\n", out);
+    for (size_t i = 0; i < COUNT_OF(subcommands); i++)
+        fprintf(out, "  %-9s%s\n", subcommands[i].name, subcommands[i].summary);
+    fputs("\nEnvironment:\n", out);
+    SETTINGS(PRINT_SETTING)
+    fputs("\nSee 'carpool COMMAND --help', and 'carpool --version'.\n", out);
+}
+
+static int store(arguments *arguments, int letter) {
+    arguments->json |= letter == 'j';
+    arguments->all |= letter == 'a';
+    arguments->replace |= letter == 'r';
+    arguments->force |= letter == 'f';
+    arguments->detach |= letter == 'D';
+    arguments->device = letter == 'd' ? optarg : arguments->device;
+    arguments->mode = letter == 'm' ? optarg : arguments->mode;
+    arguments->idle_exit = letter == 'i' ? optarg : arguments->idle_exit;
+    if (letter == 'p' && arguments->pool_count == MAX_REPEATS)
+        return fail(EINVAL, "--pool is given more than %d times", MAX_REPEATS);
+    if (letter == 'p')
+        arguments->pools[arguments->pool_count++] = optarg;
+    return 0;
+}
+
+/* Gives 1 if help is asked for. */
+static int parse(const subcommand *subcommand, int count, char **words, arguments *arguments) {
+    int status = 0, index = 0;
+    for (int letter; status == 0 && (letter = getopt_long(count, words, ":h", options, &index)) > 0;) {
+        if (letter == 'h')
+            return 1;
+        if (letter == ':')
+            return fail(EINVAL, "%s needs a value", words[optind - 1]);
+        if (letter == '?' && optopt && strncmp(words[optind - 1], "--", 2) != 0)
+            return fail(EINVAL, "'%s' has no option -%c", subcommand->name, optopt);
+        if (letter == '?')
+            return fail(EINVAL, "'%s' has no option %s", subcommand->name, words[optind - 1]);
+        if (!strchr(subcommand->options, letter))
+            return fail(EINVAL, "'%s' has no option --%s", subcommand->name, options[index].name);
+        status = store(arguments, letter);
+    }
+    arguments->words = words + optind;
+    arguments->word_count = count - optind;
+    if (arguments->word_count < subcommand->least_words)
+        return fail(EINVAL, "'%s' needs more arguments", subcommand->name);
+    if (arguments->word_count > subcommand->most_words)
+        return fail(EINVAL, "'%s' does not expect \"%s\"", subcommand->name,
+                    arguments->words[subcommand->most_words]);
+    return status;
+}
+
+static int run(const subcommand *subcommand, int count, char **words) {
+    arguments arguments = {0};
+    int status = parse(subcommand, count, words, &arguments);
+    if (status < 0)
+        complain();
+    if (status != 0)
+        fprintf(status < 0 ? stderr : stdout, "Usage: carpool %s %s\n", subcommand->name,
+                subcommand->usage);
+    if (status > 0)
+        printf("\n  %s\n%s%s", subcommand->summary, *subcommand->details ? "\n" : "",
+               subcommand->details);
+    if (status != 0)
+        return status < 0 ? EXIT_USAGE : 0;
+    status = subcommand->run(&arguments);
+    if (status == 0 && (fflush(stdout) || ferror(stdout)))
+        status = fail_errno("cannot write the output");
+    if (status < 0)
+        complain();
+    return status < 0;
+}
+
+int main(int count, char **words) {
+    if (count < 2) {
+        print_overview(stderr);
+        return EXIT_USAGE;
+    }
+    const char *name = words[1];
+    if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0) {
+        print_overview(stdout);
+        return 0;
+    }
+    if (strcmp(name, "--version") == 0) {
+        printf("carpool %s\n", carpool_version());
+        return 0;
+    }
+    for (size_t i = 0; i < COUNT_OF(subcommands); i++)
+        if (strcmp(name, subcommands[i].name) == 0)
+            return run(&subcommands[i], count - 1, words + 1);
+    error_set("there is no command \"%s\"; see 'carpool --help'", name);
+    complain();
+    return EXIT_USAGE;
+}

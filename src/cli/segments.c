@@ -1,0 +1,68 @@
+/* load and rm. */
+#include "base/text.h"
+#include "base/wait.h"
+#include "cli/cli.h"
+#include "loader/loader.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static int parse_mode(const char *text, uint32_t *mode) {
+    unsigned long value = strtoul(text, NULL, 8);
+    if (text[strspn(text, "01234567")] || value == 0 || value > 0777)
+        return fail(EINVAL, "\"%s\" is not a mode; write it in octal, like 644", text);
+    *mode = (uint32_t)value;
+    return 0;
+}
+
+static void report(const carpool_segment *segment, bool loaded, instant took) {
+    const carpool_segment_info *info = carpool_segment_describe(segment);
+    size_t tensors = 0;
+    while (carpool_segment_tensor(segment, tensors))
+        tensors++;
+    printf("%s \"%s\" on %s: %s", loaded ? "loaded" : "already loaded", info->name, info->device,
+           size_format(info->size).text);
+    if (tensors)
+        printf(", %zu tensor%s", tensors, tensors == 1 ? "" : "s");
+    printf(", version %llu", (unsigned long long)info->version);
+    if (loaded)
+        printf(", in %.2f s\n", (double)took / SECOND);
+    else
+        printf("; --replace loads it again\n");
+}
+
+int command_load(const arguments *arguments) {
+    carpool_segment_options options = {.struct_size = sizeof options,
+                                       .device = arguments->device,
+                                       .timeout = CARPOOL_FOREVER,
+                                       .replace = arguments->replace};
+    carpool_segment *segment = NULL;
+    bool loaded = false;
+    instant began = clock_now();
+    int status = arguments->mode ? parse_mode(arguments->mode, &options.mode) : 0;
+    if (status == 0)
+        status =
+            loader_load(arguments->words[0], arguments->words[1], &options, true, &segment, &loaded);
+    if (status == 0)
+        report(segment, loaded, clock_now() - began);
+    carpool_segment_close(segment);
+    return status;
+}
+
+/* Goes on past a name that it cannot remove. */
+int command_rm(const arguments *arguments) {
+    int result = 0;
+    saved_error last;
+    for (int i = 0; i < arguments->word_count; i++) {
+        int status = carpool_segment_remove(arguments->words[i], arguments->device);
+        if (status < 0 && result < 0)
+            fprintf(stderr, "carpool: %s\n", last.text);
+        if (status < 0)
+            error_save(&last);
+        result = status < 0 ? status : result;
+    }
+    if (result < 0)
+        error_restore(&last);
+    return result;
+}
