@@ -97,3 +97,7 @@ else()
           DESTINATION ${CMAKE_INSTALL_LIBDIR}/cmake/carpool)
   install(FILES ${PROJECT_BINARY_DIR}/carpool.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 endif()
+
+if(SKBUILD OR (CARPOOL_DEVELOPER AND NOT CARPOOL_SANITIZE))
+  add_subdirectory(python)
+endif()

@@ -49,6 +49,7 @@ int carpool_buffer_alloc(uint64_t size, const carpool_buffer_options *options,
                          carpool_buffer **buffer);
 void *carpool_buffer_address(const carpool_buffer *buffer);
 uint64_t carpool_buffer_size(const carpool_buffer *buffer);
+const char *carpool_buffer_device(const carpool_buffer *buffer);
 void carpool_buffer_close(carpool_buffer *buffer);
 
 /* ---- Segments: named pool memory ------------------------------------------------------------- */

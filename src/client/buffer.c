@@ -35,6 +35,10 @@ uint64_t carpool_buffer_size(const carpool_buffer *buffer) {
     return ((const hold *)buffer)->size;
 }
 
+const char *carpool_buffer_device(const carpool_buffer *buffer) {
+    return ((const hold *)buffer)->device->name;
+}
+
 void carpool_buffer_close(carpool_buffer *buffer) {
     hold_drop((hold *)buffer);
 }

@@ -7,7 +7,7 @@ typedef struct dtype {
     const char *name; /* as safetensors spells it */
     uint8_t bits;     /* below 8, elements are packed */
     uint8_t dlpack_code;
-    const char *buffer_format; /* for Python's buffer protocol; NULL if it has none */
+    const char *buffer_format; /* for Python: opaque bytes if it has no such type; NULL if packed */
 } dtype;
 
 /* NULL if there is none. */

@@ -20,7 +20,7 @@ static int check_ends(const carpool_peer *peer, const carpool_region *local,
         return fail(EACCES, "%s registered the region \"%s\" for reading only", peer->address,
                     remote->name);
     if (!write && local->read_only)
-        return fail(EACCES, "the local region is read-only memory, so nothing can be read into it");
+        return fail(EINVAL, "the local region is read-only memory, so nothing can be read into it");
     return 0;
 }
 

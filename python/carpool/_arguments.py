@@ -1,0 +1,55 @@
+"""Checks and conversions of arguments, and the life of a handle."""
+
+import operator
+from typing import Self, SupportsIndex
+
+from carpool import _native
+
+FOREVER = -1.0
+
+
+def seconds(value: float | None, what: str = "timeout") -> float:
+    if value is None:
+        return FOREVER
+    if not value >= 0:
+        raise ValueError(f"the {what} must be None or a number of seconds, not {value!r}")
+    return float(value)
+
+
+def nonzero_seconds(value: float | None, what: str) -> float:
+    """For the options in which the C API takes 0 to mean its default."""
+    return seconds(value, what) or 1e-9
+
+
+def natural(value: SupportsIndex, what: str, limit: int = 2**63 - 1) -> int:
+    number = operator.index(value)
+    if not 0 <= number <= limit:
+        raise ValueError(f"the {what} must be from 0 to {limit}, not {number}")
+    return number
+
+
+def device_name(device: object) -> str | None:
+    """A torch.device prints as its name."""
+    return None if device is None else str(device)
+
+
+class Closeable:
+    """Closing drops this object's reference to its handle. Calls in progress and arrays have their
+    own, so nothing is freed under them."""
+
+    _handle: _native.Handle | None
+
+    def _open_handle(self) -> _native.Handle:
+        handle = self._handle
+        if handle is None:
+            raise ValueError(f"the {type(self).__name__} is closed")
+        return handle
+
+    def close(self) -> None:
+        self._handle = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

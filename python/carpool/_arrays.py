@@ -1,0 +1,145 @@
+"""Finds the memory and the layout of other libraries' arrays, without copying them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from carpool import _native
+
+DLPACK_CPU = 1
+_DLPACK_HOST_DEVICES = (DLPACK_CPU, 3, 11)  # with the pinned memory of CUDA and ROCm
+
+
+class DType(NamedTuple):
+    name: str
+    bits: int
+    dlpack_code: int
+    buffer_format: str | None
+
+
+DTYPES = {fields[0]: DType(*fields) for fields in _native.dtypes()}
+_BY_DLPACK = {(each.dlpack_code, each.bits, 1): each for each in DTYPES.values() if each.bits >= 8}
+_BY_DLPACK[DTYPES["F4"].dlpack_code, 4, 2] = DTYPES["F4"]
+_PREFIX_OF_KIND = {"i": "I", "u": "U", "f": "F", "c": "C"}
+_BY_NUMPY_NAME = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    "float8_e4m3fn": "F8_E4M3",
+    "float8_e4m3fnuz": "F8_E4M3FNUZ",
+    "float8_e5m2": "F8_E5M2",
+    "float8_e5m2fnuz": "F8_E5M2FNUZ",
+    "float8_e8m0fnu": "F8_E8M0",
+}
+
+
+class Array(NamedTuple):
+    """Memory with a layout. An item of the dtype F4 is a pair of elements; packed elements that do
+    not pair up are described as bytes, with no dtype."""
+
+    owner: object
+    address: int
+    read_only: bool
+    dtype: DType | None
+    item_size: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+
+    @property
+    def size(self) -> int:
+        return self.item_size * math.prod(self.shape)
+
+    def extent(self) -> tuple[int, int]:
+        """The lowest address that it covers, and one past the highest."""
+        if self.size == 0:
+            return self.address, self.address
+        reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
+        return (
+            self.address + sum(reach for reach in reaches if reach < 0),
+            self.address + sum(reach for reach in reaches if reach > 0) + self.item_size,
+        )
+
+    def is_dense(self) -> bool:
+        """Whether its items cover its extent exactly once, in whatever order."""
+        expected = self.item_size
+        for stride, length in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if length > 1 and stride != expected:
+                return self.size == 0
+            expected *= length
+        return True
+
+    def view(self) -> _native.View:
+        format = (self.dtype and self.dtype.buffer_format) or "B"
+        return _native.View(
+            self.owner, self.address, self.read_only, format, self.item_size, self.shape, self.strides
+        )
+
+
+def bytes_at(owner: object, address: int, size: int, read_only: bool) -> Array:
+    return Array(owner, address, read_only, DTYPES["U8"], 1, (size,), (1,))
+
+
+def row_major(shape: Sequence[int], item_size: int) -> tuple[int, ...]:
+    return tuple(item_size * math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
+
+
+def _from_numpy(source: Any) -> Array:
+    interface = source.__array_interface__
+    if source.dtype.hasobject:
+        raise ValueError("the array holds Python objects, not numbers")
+    address, read_only = interface["data"]
+    kind, size = source.dtype.kind, source.dtype.itemsize
+    name = _BY_NUMPY_NAME.get(source.dtype.name, f"{_PREFIX_OF_KIND.get(kind)}{size * 8}")
+    dtype = DTYPES.get(name) if source.dtype.isnative else None
+    return Array(source, address, read_only, dtype, size, source.shape, source.strides)
+
+
+def _from_dlpack(source: Any) -> Array:
+    if getattr(source, "requires_grad", False):
+        source = source.detach()
+    try:
+        try:
+            capsule = source.__dlpack__(max_version=(1, 1))
+        except TypeError:  # a producer from before DLPack 1.0
+            capsule = source.__dlpack__()
+    except BufferError as error:
+        raise ValueError(f"the array does not give access to its memory: {error}") from error
+    address, device, read_only, kind, shape, strides = _native.describe_dlpack(capsule)
+    if device not in _DLPACK_HOST_DEVICES:
+        raise ValueError("the array is not in host memory")
+    size, odd_bits = divmod(kind[1] * kind[2], 8)
+    if odd_bits:
+        raise ValueError("the array's items are not whole bytes")
+    in_bytes = row_major(shape, size) if strides is None else tuple(n * size for n in strides)
+    return Array(capsule, address, read_only, _BY_DLPACK.get(kind), size, shape, in_bytes)
+
+
+def _from_buffer(source: Any) -> Array:
+    try:
+        view = memoryview(source)
+    except TypeError:
+        raise TypeError(
+            f"a {type(source).__name__} is not an array: it has neither DLPack nor the buffer protocol"
+        ) from None
+    code = view.format.lstrip("@=<")
+    dtype = next((each for each in DTYPES.values() if each.buffer_format == code), None)
+    if code in ("l", "L", "n", "N"):
+        dtype = DTYPES[f"{'I' if code.islower() else 'U'}{view.itemsize * 8}"]
+    elif code.endswith("s"):
+        dtype = None
+    address = _native.address_of(view)
+    return Array(
+        view, address, view.readonly, dtype, view.itemsize, view.shape or (), view.strides or ()
+    )
+
+
+def describe(source: Any) -> Array:
+    """The result's owner keeps the memory in place."""
+    if isinstance(source, _native.Exporter):
+        array: Array = source._array()  # type: ignore[attr-defined]
+        return array
+    if type(source).__module__ == "numpy" and not hasattr(source, "__dlpack__"):
+        source = source.__array__()  # a scalar
+    # NumPy's DLPack leaves out its extension dtypes, such as bfloat16.
+    if hasattr(source, "__array_interface__") and hasattr(source, "strides"):
+        return _from_numpy(source)
+    return _from_dlpack(source) if hasattr(source, "__dlpack__") else _from_buffer(source)

@@ -1,0 +1,105 @@
+"""Memory that takes part in transfers: this engine's regions, a peer's, and blocks of either."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, SupportsIndex
+
+from carpool import _native
+from carpool._arguments import Closeable, natural, seconds
+
+if TYPE_CHECKING:
+    from carpool._transfer import Peer, TransferEngine
+
+CLOSE_TIMEOUT = 5.0
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """A strided view of a region: block i has `size` bytes at offset + i * stride."""
+
+    region: "AnyRegion"
+    size: int
+    offset: int
+    stride: int
+    count: int
+
+    def __len__(self) -> int:
+        return self.count
+
+
+class AnyRegion(Closeable):
+    size: int
+    access: str  # what the peers of its owner may do: "r" or "rw"
+
+    def blocks(
+        self,
+        size: SupportsIndex,
+        *,
+        offset: SupportsIndex = 0,
+        stride: SupportsIndex | None = None,
+        count: SupportsIndex | None = None,
+    ) -> Blocks:
+        """By default the blocks are adjacent, and as many as fit."""
+        size, offset = natural(size, "block size"), natural(offset, "offset")
+        stride = size if stride is None else natural(stride, "stride")
+        if size == 0 or stride < size:
+            raise ValueError(f"blocks of {size} bytes, {stride} apart, are empty or overlap")
+        fitting = max((self.size - offset - size) // stride + 1, 0)
+        count = fitting if count is None else natural(count, "count")
+        if not 0 < count <= fitting:
+            raise ValueError(
+                f"cannot take {count} blocks of {size} bytes from offset {offset}: "
+                f"{fitting} fit in the region's {self.size} bytes"
+            )
+        return Blocks(self, size, offset, stride, count)
+
+
+class Region(AnyRegion):
+    """Memory registered with an engine. It stays so, and alive, until deregistered."""
+
+    def __init__(
+        self,
+        engine: "TransferEngine",
+        handle: _native.Handle,
+        name: str | None,
+        size: int,
+        access: str,
+    ) -> None:
+        self._engine = engine
+        self._handle = handle
+        self.name = name
+        self.size = size
+        self.access = access
+
+    def fence(self, peer: "Peer | None" = None, timeout: float | None = 5.0) -> None:
+        """On return, nothing that `peer` (None: anyone) posted earlier touches the region any more.
+        Raises TimeoutError while a peer is stopped in the middle of a copy."""
+        only = () if peer is None else (peer._handle,)
+        _native.region_fence(self._open_handle(), seconds(timeout), *only)
+
+    def deregister(self, timeout: float | None = CLOSE_TIMEOUT) -> None:
+        """A last fence. After a TimeoutError the memory stays held, and the call may be repeated."""
+        handle = self._handle
+        if handle is not None:
+            _native.region_deregister(handle, seconds(timeout))
+            self._engine._regions.discard(handle)
+            self._handle = None
+
+    def close(self) -> None:
+        self.deregister()
+
+    def __repr__(self) -> str:
+        return f"<carpool.Region {self.name!r} of {self.size} bytes>"
+
+
+class RemoteRegion(AnyRegion):
+    """A peer's region. `transport` says how bytes reach it: "mapped", "copy" or "tcp"."""
+
+    def __init__(
+        self, peer: "Peer", name: str, fields: tuple[_native.Handle, int, str, str]
+    ) -> None:
+        self._handle, self.size, self.access, self.transport = fields
+        self.peer = peer
+        self.name = name
+
+    def __repr__(self) -> str:
+        return f"<carpool.RemoteRegion {self.name!r} of {self.size} bytes, by {self.transport}>"

@@ -1,0 +1,215 @@
+"""Segments: named pool memory, with a table of tensors."""
+
+import os
+import threading
+from dataclasses import dataclass
+from typing import Literal, Self, SupportsIndex
+
+from carpool import _arrays, _errors, _native
+from carpool._arguments import Closeable, device_name, natural, seconds
+from carpool._arrays import DTYPES, Array
+from carpool._memory import PoolMemory, inherited
+
+Access = Literal["r", "rw", "copy_on_write"]
+_ACCESS_CODES = {"r": 0, "rw": 1, "copy_on_write": 2}
+
+
+@dataclass(frozen=True)
+class SegmentInfo:
+    name: str
+    namespace: str
+    device: str
+    size: int
+    version: int  # from 1; 0 for a draft
+    owner: int  # a uid
+    mode: int
+    attached: int  # open handles, when this was taken
+    writable: bool
+
+
+class _Mapping:
+    """What a segment and its tensors share, so that they outlive its close() and see its seal."""
+
+    def __init__(self, handle: _native.Handle, access: Access, through_scratch: bool) -> None:
+        self.handle = handle
+        self.access = access
+        self.through_scratch = through_scratch
+
+    def bytes_at(self, offset: int, size: int, scratch: bool) -> Array:
+        scratch = self.through_scratch or (scratch and self.access == "r")
+        address = inherited(_native.segment_address(self.handle, scratch), "draft")
+        read_only = self.access == "r" and not scratch
+        return _arrays.bytes_at(self.handle, address + offset, size, read_only)
+
+
+class Tensor(PoolMemory):
+    """One entry of a segment's table. Pass it to numpy.from_dlpack or torch.from_dlpack."""
+
+    def __init__(self, mapping: _Mapping, device: str, fields: "_native.TensorFields") -> None:
+        self._mapping = mapping
+        self.device = device
+        self.name = fields[0]
+        self.dtype = fields[1]  # as safetensors spells it
+        self.offset = fields[2]  # in bytes from the segment's start
+        self.size = fields[3]  # in bytes, from its first element to the end of its last
+        self.shape = fields[4]
+        self.strides = fields[5]  # in elements
+
+    def _array(self, scratch: bool = False) -> Array:
+        flat = self._mapping.bytes_at(self.offset, self.size, scratch)
+        dtype = DTYPES[self.dtype]
+        if dtype.bits >= 8:
+            size = dtype.bits // 8
+            strides = tuple(stride * size for stride in self.strides)
+            return flat._replace(dtype=dtype, item_size=size, shape=self.shape, strides=strides)
+        rows = self.strides[:-1]
+        in_pairs = self.strides[-1:] == (1,) and all(n % 2 == 0 for n in (self.shape[-1], *rows))
+        if dtype.bits != 4 or not in_pairs:
+            return flat._replace(dtype=None)
+        shape = (*self.shape[:-1], self.shape[-1] // 2)
+        return flat._replace(dtype=dtype, shape=shape, strides=(*(n // 2 for n in rows), 1))
+
+    def __repr__(self) -> str:
+        return f"<carpool.Tensor {self.name!r}: {self.dtype} {list(self.shape)} on {self.device}>"
+
+
+class Segment(PoolMemory, Closeable):
+    """An attachment to one version of a segment, or a draft. As an array it is flat bytes."""
+
+    def __init__(self, handle: _native.Handle, access: Access, scratch: bool = False) -> None:
+        self._handle = handle
+        self._mapping: _Mapping | None = _Mapping(handle, access, scratch)
+        self._publishing = threading.Lock()
+        self._describe(handle)
+
+    def _describe(self, handle: _native.Handle) -> None:
+        fields, key = _native.segment_describe(handle)
+        info = SegmentInfo(*fields)
+        self.name = info.name
+        self.device = info.device
+        self.size = info.size
+        self.version = info.version  # 0 for a draft
+        self.owner = info.owner
+        self.writable = info.writable  # False: sealed by the kernel
+        self.key = key
+
+    def _open_mapping(self) -> _Mapping:
+        mapping = self._mapping
+        if mapping is None:
+            raise ValueError(f"the segment {self.name!r} is closed")
+        return mapping
+
+    def _array(self, scratch: bool = False) -> Array:
+        return self._open_mapping().bytes_at(0, self.size, scratch)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return dict(_native.segment_metadata(self._open_handle()))
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Views of the segment, not copies."""
+        mapping = self._open_mapping()
+        table = _native.segment_tensors(mapping.handle)
+        return {fields[0]: Tensor(mapping, self.device, fields) for fields in table}
+
+    def publish(self, writable: bool = False) -> Self:
+        """Makes this draft the name's newest version. Unless `writable`, the kernel then refuses
+        every write: one through an array that was made earlier is a segmentation fault."""
+        mapping = self._open_mapping()
+        with self._publishing:
+            try:
+                _native.segment_publish(mapping.handle, writable)
+            finally:
+                self._describe(mapping.handle)
+                if mapping.access == "rw" and not self.writable:
+                    mapping.access = "r"
+        return self
+
+    def close(self) -> None:
+        """Detaches, or discards a draft, once no array or tensor uses the memory."""
+        self._handle = self._mapping = None
+
+    def __repr__(self) -> str:
+        state = f"version {self.version}" if self.version else "a draft"
+        return f"<carpool.Segment {self.name!r}, {state}: {self.size} bytes on {self.device}>"
+
+
+def options(
+    *,
+    device: object,
+    key: str | None,
+    timeout: float | None = 0,
+    newer_than: int | None = None,
+    access: Access = "r",
+    mode: int = 0o600,
+    replace: bool = False,
+) -> "_native.SegmentOptions":
+    if access not in _ACCESS_CODES:
+        raise ValueError(f'the access must be "r", "rw" or "copy_on_write", not {access!r}')
+    if not 0 < mode <= 0o777:
+        raise ValueError(f"the mode must be from 0o1 to 0o777, not {mode:#o}")
+    version = natural(newer_than or 0, "version")
+    return device_name(device), key, seconds(timeout), version, _ACCESS_CODES[access], mode, replace
+
+
+def open(
+    name: str,
+    device: object = None,
+    *,
+    timeout: float | None = 0,
+    access: Access = "r",
+    newer_than: int | None = None,
+    key: str | None = None,
+) -> Segment:
+    """Attaches to the newest version. If there is none within the timeout, raises FileNotFoundError,
+    which after a wait is a TimeoutError too."""
+    chosen = options(device=device, key=key, timeout=timeout, newer_than=newer_than, access=access)
+    try:
+        return Segment(_native.segment_open(name, chosen, False), access)
+    except FileNotFoundError as error:
+        raise _errors.after_waiting(error, timeout) from None
+
+
+def create(
+    name: str,
+    size: SupportsIndex,
+    device: object = "host",
+    *,
+    replace: bool = False,
+    key: str | None = None,
+    mode: int = 0o600,
+) -> Segment:
+    """Makes a zeroed draft, which nobody else sees until it is published."""
+    chosen = options(device=device, key=key, mode=mode, replace=replace)
+    return Segment(_native.segment_create(name, natural(size, "size"), chosen), "rw")
+
+
+def load(
+    name: str,
+    path: str | bytes | os.PathLike[str],
+    device: object = "host",
+    *,
+    timeout: float | None = None,
+    access: Literal["r", "copy_on_write"] = "r",
+    replace: bool = False,
+    key: str | None = None,
+    mode: int = 0o600,
+    progress: bool = True,
+) -> Segment:
+    """Loads a safetensors file, a model folder, or any other file as bytes. The first caller loads;
+    the others wait for it, for up to `timeout`, and attach."""
+    if access not in ("r", "copy_on_write"):
+        raise ValueError(f'the access must be "r" or "copy_on_write", not {access!r}')
+    chosen = options(device=device, key=key, timeout=timeout, mode=mode, replace=replace)
+    handle = _native.segment_load(name, os.fsencode(path), chosen, progress)
+    return Segment(handle, access, scratch=access == "copy_on_write")
+
+
+def remove(name: str, device: object = None) -> None:
+    """The name goes now; the memory, when its last user lets go."""
+    _native.segment_remove(name, device_name(device))
+
+
+def segments(*, all_namespaces: bool = False) -> list[SegmentInfo]:
+    """The published segments that this user may read, sorted by name."""
+    return [SegmentInfo(*fields) for fields in _native.segment_list(bool(all_namespaces))]

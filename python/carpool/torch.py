@@ -1,0 +1,231 @@
+"""One copy of a PyTorch module for all the processes that run it.
+
+What is shared is the built module, not its checkpoint: so tied weights, buffers that are never
+saved, and weights that were fused or converted at load are all shared too. The segment holds the
+tensors, and a pickle of everything else in the module."""
+
+import bisect
+import io
+import json
+import os
+import pickle
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar, cast
+
+import torch
+
+from carpool import _native, _segments
+from carpool._publish import Contents
+from carpool._segments import Segment
+
+__all__ = ["private_bytes", "share"]
+
+Module = TypeVar("Module", bound=torch.nn.Module)
+
+_FORMAT = "carpool.torch"  # a metadata name; its value is the format's version
+_PACKAGES = "carpool.torch.packages"  # the versions that the pickle was made with
+_PICKLE = "~module"
+
+
+def _is_plain(tensor: object) -> bool:
+    return (
+        isinstance(tensor, torch.Tensor)
+        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def _named_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    yield from module.named_parameters(remove_duplicate=False)
+    yield from module.named_buffers(remove_duplicate=False)
+    for prefix, part in module.named_modules():
+        for name, value in vars(part).items():
+            if isinstance(value, torch.Tensor):
+                yield f"{prefix}.{name}".lstrip("."), value
+
+
+def _package_versions(names: Iterator[str]) -> dict[str, str]:
+    return {name: str(getattr(sys.modules.get(name), "__version__", "")) for name in names}
+
+
+class _Pickler(pickle.Pickler):
+    """Leaves plain tensors out, and adds any that have no name yet to `tensors`."""
+
+    def __init__(self, file: io.BytesIO, tensors: dict[str, torch.Tensor]) -> None:
+        super().__init__(file, protocol=5)
+        self._tensors = tensors
+        self._names = {id(tensor): name for name, tensor in tensors.items()}
+
+    def persistent_id(self, value: Any) -> object:
+        if not _is_plain(value):
+            return None
+        name = self._names.setdefault(id(value), f"~{len(self._tensors)}")
+        self._tensors[name] = value
+        return name, type(value), value.requires_grad, vars(value)
+
+
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, segment: Segment) -> None:
+        self._stored = segment.tensors()
+        self._made: dict[str, torch.Tensor] = {}
+        super().__init__(io.BytesIO(self._stored[_PICKLE]))
+
+    def persistent_load(self, fields: Any) -> torch.Tensor:
+        name, kind, requires_grad, attributes = fields
+        if name not in self._made:
+            tensor = torch.from_dlpack(self._stored[name])
+            if kind is torch.nn.Parameter:
+                tensor = torch.nn.Parameter(tensor, requires_grad=False)
+            vars(tensor).update(attributes)
+            self._made[name] = tensor.requires_grad_(requires_grad)
+        return self._made[name]
+
+
+def _build(build: Callable[[], Module]) -> tuple[Module, dict[str, torch.Tensor]]:
+    module = build()
+    if not isinstance(module, torch.nn.Module):
+        raise TypeError(f"build() must return a torch.nn.Module, not a {type(module).__name__}")
+    return module, {name: tensor for name, tensor in _named_tensors(module) if _is_plain(tensor)}
+
+
+def _point_at(segment: Segment, tensors: dict[str, torch.Tensor]) -> None:
+    """Swaps each tensor's memory for the segment's, keeping the objects and so their ties."""
+    stored = segment.tensors()
+    for name, tensor in tensors.items():
+        with torch.inference_mode(tensor.is_inference()):
+            shared = torch.from_dlpack(stored[name]) if name in stored else None
+            if shared is None or (shared.shape, shared.dtype) != (tensor.shape, tensor.dtype):
+                raise ValueError(
+                    f"the segment {segment.name!r} holds another module: {name} does not match"
+                )
+            tensor.data = shared
+    _native.trim_heap()
+
+
+def _publish(draft: _native.Handle, build: Callable[[], Module]) -> Module:
+    module, tensors = _build(build)
+    found, file = dict(tensors), io.BytesIO()
+    try:
+        _Pickler(file, found).dump(module)
+        contents = Contents({**found, _PICKLE: file.getbuffer()})
+    except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
+        warnings.warn(
+            f"the module cannot be pickled, so each process must build it before sharing: {error}",
+            stacklevel=3,
+        )
+        found, contents = tensors, Contents(tensors)
+    packages = (type(part).__module__.partition(".")[0] for part in module.modules())
+    _native.segment_reserve(draft, contents.size)
+    contents.fill(draft, {_FORMAT: "1", _PACKAGES: json.dumps(_package_versions(packages))})
+    _native.segment_publish(draft, False)
+    del contents
+    _point_at(Segment(draft, "copy_on_write", scratch=True), found)
+    return module
+
+
+def _unpickle(segment: Segment) -> object:
+    """Raises if this process cannot, or should not, trust the pickle."""
+    if segment.owner not in (0, os.geteuid()):
+        raise ValueError("it was pickled by another user")
+    theirs = json.loads(segment.metadata[_PACKAGES])
+    module = _Unpickler(segment).load()
+    if _package_versions(iter(theirs)) != theirs:
+        raise ValueError(f"it was pickled with other versions: {theirs}")
+    return module
+
+
+def _attach(segment: Segment, build: Callable[[], Module]) -> Module:
+    if segment.metadata.get(_FORMAT) != "1":
+        raise FileExistsError(f"the segment {segment.name!r} was not made by carpool.torch.share")
+    if _PICKLE in segment.tensors():
+        try:
+            return cast(Module, _unpickle(segment))
+        except (pickle.UnpicklingError, AttributeError, ImportError, TypeError, ValueError) as error:
+            warnings.warn(f"building {segment.name!r} before sharing it: {error}", stacklevel=3)
+    module, tensors = _build(build)
+    _point_at(segment, tensors)
+    return module
+
+
+def share(
+    name: str,
+    build: Callable[[], Module],
+    device: object = "host",
+    *,
+    timeout: float | None = None,
+    replace: bool = False,
+    key: str | None = None,
+    mode: int = 0o600,
+) -> Module:
+    """Gives the module that `build` returns, with its tensors in the segment `name`.
+
+    The first caller builds. The others wait, for up to `timeout`, and attach without calling
+    `build`. Writes to the tensors stay private to the caller. A warning says if any bytes could not
+    be shared, or if this process had to build the module too."""
+    chosen = _segments.options(device=device, key=key, timeout=timeout, mode=mode, replace=replace)
+    handle = _native.segment_open(name, chosen, True)
+    try:
+        is_draft = Segment(handle, "r").version == 0
+        if is_draft:
+            module = _publish(handle, build)
+        else:
+            module = _attach(Segment(handle, "copy_on_write", scratch=True), build)
+    except BaseException:
+        _native.segment_abandon(handle)  # a traceback must not keep the others waiting
+        raise
+    left = _measure(module, "maps")
+    if left:
+        warnings.warn(f"{left} bytes of {name!r} stay private to this process", stacklevel=2)
+    return module
+
+
+def _pool_mappings(listing: str) -> list[list[int]]:
+    """For each mapping of pool memory: its start, its end, and the bytes copied on write."""
+    mappings: list[list[int]] = []
+    in_pool = False
+    with open(f"/proc/self/{listing}", errors="replace") as lines:
+        for line in lines:
+            first, _, rest = line.partition(" ")
+            if not first.endswith(":"):
+                in_pool = "/memfd:carpool " in rest
+                mappings += [[*(int(n, 16) for n in first.split("-")), 0]] if in_pool else []
+            elif in_pool and first == "Anonymous:":
+                mappings[-1][2] = int(rest.split()[0]) * 1024
+    return mappings
+
+
+def _storages(tensor: torch.Tensor) -> Iterator[tuple[int, int]]:
+    """The address and size of each; a stand-in for the address where it is hidden."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from _storages(getattr(tensor, name))
+    elif tensor.layout == torch.sparse_coo:
+        yield from _storages(tensor._indices())
+        yield from _storages(tensor._values())
+    elif tensor.layout != torch.strided:
+        yield id(tensor), tensor.numel() * tensor.element_size()
+    elif not tensor.is_meta:
+        yield tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
+
+
+def _measure(module: torch.nn.Module, listing: str) -> int:
+    mappings = _pool_mappings(listing)
+    private: dict[int, int] = {}
+    for _, tensor in _named_tensors(module):
+        for address, size in _storages(tensor):
+            index = bisect.bisect(mappings, address, key=lambda mapping: mapping[0]) - 1
+            if index >= 0 and address < mappings[index][1]:
+                private[mappings[index][0]] = mappings[index][2]
+            else:
+                private[address] = size
+    return sum(private.values())
+
+
+def private_bytes(module: torch.nn.Module) -> int:
+    """How much of the module's tensors this process has to itself: those that are not in a segment,
+    and the pages that it has written to."""
+    return _measure(module, "smaps")
