@@ -70,7 +70,13 @@ class Array(NamedTuple):
     def view(self) -> _native.View:
         format = (self.dtype and self.dtype.buffer_format) or "B"
         return _native.View(
-            self.owner, self.address, self.read_only, format, self.item_size, self.shape, self.strides
+            self.owner,
+            self.address,
+            self.read_only,
+            format,
+            self.item_size,
+            self.shape,
+            self.strides,
         )
 
 
@@ -79,7 +85,9 @@ def bytes_at(owner: object, address: int, size: int, read_only: bool) -> Array:
 
 
 def row_major(shape: Sequence[int], item_size: int) -> tuple[int, ...]:
-    return tuple(item_size * math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape)))
+    return tuple(
+        item_size * math.prod(max(n, 1) for n in shape[i + 1 :]) for i in range(len(shape))
+    )
 
 
 def _from_numpy(source: Any) -> Array:
@@ -118,7 +126,7 @@ def _from_buffer(source: Any) -> Array:
         view = memoryview(source)
     except TypeError:
         raise TypeError(
-            f"a {type(source).__name__} is not an array: it has neither DLPack nor the buffer protocol"
+            f"a {type(source).__name__} has neither DLPack nor the buffer protocol"
         ) from None
     code = view.format.lstrip("@=<")
     dtype = next((each for each in DTYPES.values() if each.buffer_format == code), None)

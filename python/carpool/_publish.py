@@ -71,7 +71,9 @@ def _plan(arrays: dict[str, Array]) -> list[_Run]:
         dense = array._replace(strides=_arrays.row_major(array.shape, array.item_size))
         gathered.setdefault(array[1:], _Run(array)).tensors[name] = 0, dense
     order = {name: index for index, name in enumerate(arrays)}
-    return sorted([*runs, *gathered.values()], key=lambda run: min(map(order.__getitem__, run.tensors)))
+    return sorted(
+        [*runs, *gathered.values()], key=lambda run: min(map(order.__getitem__, run.tensors))
+    )
 
 
 def _add_tensor(draft: _native.Handle, name: str, offset: int, array: Array) -> None:

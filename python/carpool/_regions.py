@@ -77,7 +77,7 @@ class Region(AnyRegion):
         _native.region_fence(self._open_handle(), seconds(timeout), *only)
 
     def deregister(self, timeout: float | None = CLOSE_TIMEOUT) -> None:
-        """A last fence. After a TimeoutError the memory stays held, and the call may be repeated."""
+        """A last fence. After a TimeoutError the memory stays held; the call may be repeated."""
         handle = self._handle
         if handle is not None:
             _native.region_deregister(handle, seconds(timeout))

@@ -126,8 +126,11 @@ class Segment(PoolMemory, Closeable):
         return self
 
     def close(self) -> None:
-        """Detaches, or discards a draft, once no array or tensor uses the memory."""
-        self._handle = self._mapping = None
+        """Detaches, or discards a draft. The memory stays while an array or tensor uses it."""
+        handle, self._handle, self._mapping = self._handle, None, None
+        if handle is not None:
+            with self._publishing:
+                _native.segment_abandon(handle)
 
     def __repr__(self) -> str:
         state = f"version {self.version}" if self.version else "a draft"
@@ -161,7 +164,7 @@ def open(
     newer_than: int | None = None,
     key: str | None = None,
 ) -> Segment:
-    """Attaches to the newest version. If there is none within the timeout, raises FileNotFoundError,
+    """Attaches to the newest version. If there is none in time, raises FileNotFoundError,
     which after a wait is a TimeoutError too."""
     chosen = options(device=device, key=key, timeout=timeout, newer_than=newer_than, access=access)
     try:

@@ -27,7 +27,7 @@ class Request:
 
     def wait(self, timeout: float | None = None) -> None:
         """Returns once every byte is visible at its destination. A TimeoutError leaves the request
-        running. After any other error it has ended, though its writes may still land at the peer."""
+        running. After any other error it has ended, though its writes may yet land at the peer."""
         _native.request_wait(self._handle, seconds(timeout))
 
     def done(self) -> bool:
@@ -101,7 +101,9 @@ class Peer:
     def region(self, name: str, timeout: float | None = 10.0) -> RemoteRegion:
         """Waits for the peer to register `name`."""
         try:
-            return RemoteRegion(self, name, _native.remote_open(self._handle, name, seconds(timeout)))
+            return RemoteRegion(
+                self, name, _native.remote_open(self._handle, name, seconds(timeout))
+            )
         except FileNotFoundError as error:
             raise _errors.after_waiting(error, timeout) from None
 
@@ -181,7 +183,9 @@ class Peer:
         options: "_native.RequestOptions",
     ) -> Request:
         ids = _integers(local_ids), _integers(remote_ids)
-        return Request(self._engine, _native.post_blocks(self._handle, write, layers, *ids, options))
+        return Request(
+            self._engine, _native.post_blocks(self._handle, write, layers, *ids, options)
+        )
 
     def close(self) -> None:
         """Ends the connection now. Its requests fail, on both sides."""
@@ -225,8 +229,8 @@ class TransferEngine:
     def register(
         self, memory: object, name: str | None = None, access: Literal["r", "rw"] = "r"
     ) -> Region:
-        """Registers a buffer, a segment or any dense array, in storage order. Peers can reach only a
-        named region, and `access` says what they may do."""
+        """Registers a buffer, a segment or any dense array, in storage order. Peers can reach only
+        a named region, and `access` says what they may do."""
         if access not in ("r", "rw"):
             raise ValueError(f'the access must be "r" or "rw", not {access!r}')
         array = _arrays.describe(memory)

@@ -5,6 +5,7 @@ saved, and weights that were fused or converted at load are all shared too. The 
 tensors, and a pickle of everything else in the module."""
 
 import bisect
+import ctypes
 import io
 import json
 import os
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import torch
+from torch.utils.dlpack import from_dlpack
 
 from carpool import _native, _segments
 from carpool._publish import Contents
@@ -77,7 +79,7 @@ class _Unpickler(pickle.Unpickler):
     def persistent_load(self, fields: Any) -> torch.Tensor:
         name, kind, requires_grad, attributes = fields
         if name not in self._made:
-            tensor = torch.from_dlpack(self._stored[name])
+            tensor = from_dlpack(self._stored[name])
             if kind is torch.nn.Parameter:
                 tensor = torch.nn.Parameter(tensor, requires_grad=False)
             vars(tensor).update(attributes)
@@ -97,13 +99,14 @@ def _point_at(segment: Segment, tensors: dict[str, torch.Tensor]) -> None:
     stored = segment.tensors()
     for name, tensor in tensors.items():
         with torch.inference_mode(tensor.is_inference()):
-            shared = torch.from_dlpack(stored[name]) if name in stored else None
+            shared = from_dlpack(stored[name]) if name in stored else None
             if shared is None or (shared.shape, shared.dtype) != (tensor.shape, tensor.dtype):
                 raise ValueError(
                     f"the segment {segment.name!r} holds another module: {name} does not match"
                 )
             tensor.data = shared
-    _native.trim_heap()
+    # Or the C library would keep the pages of the private copies.
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
 
 def _publish(draft: _native.Handle, build: Callable[[], Module]) -> Module:
@@ -144,7 +147,7 @@ def _attach(segment: Segment, build: Callable[[], Module]) -> Module:
     if _PICKLE in segment.tensors():
         try:
             return cast(Module, _unpickle(segment))
-        except (pickle.UnpicklingError, AttributeError, ImportError, TypeError, ValueError) as error:
+        except Exception as error:  # a pickle can raise anything
             warnings.warn(f"building {segment.name!r} before sharing it: {error}", stacklevel=3)
     module, tensors = _build(build)
     _point_at(segment, tensors)

@@ -94,6 +94,14 @@ static PyObject *segment_publish(MODULE, PyObject *arguments) {
     return none_or_raise(BLOCKING(&call, carpool_segment_publish(draft, writable)));
 }
 
+static PyObject *segment_abandon(MODULE, PyObject *object) {
+    carpool_segment *segment = NULL;
+    blocking call;
+    if (as_segment(object, &segment))
+        WITHOUT_GIL(&call, carpool_private_abandon_draft(segment));
+    return none_or_raise(0);
+}
+
 static PyObject *segment_remove(MODULE, PyObject *arguments) {
     const char *name = NULL, *device = NULL;
     blocking call;
@@ -230,7 +238,8 @@ PyMethodDef memory_methods[] = {{"buffer_alloc", buffer_alloc, METH_VARARGS, NUL
                                 {"segment_load", segment_load, METH_VARARGS, NULL},
                                 {"segment_reserve", segment_reserve, METH_VARARGS, NULL},
                                 {"segment_publish", segment_publish, METH_VARARGS, NULL},
-                                {"segment_remove", segment_remove, METH_VARARGS, NULL},
+                                {"segment_abandon", segment_abandon, METH_O, NULL},
+{"segment_remove", segment_remove, METH_VARARGS, NULL},
                                 {"segment_address", segment_address, METH_VARARGS, NULL},
                                 {"segment_describe", segment_describe, METH_O, NULL},
                                 {"segment_tensors", segment_tensors, METH_O, NULL},

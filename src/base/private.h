@@ -21,5 +21,9 @@ thread_state *carpool_private_thread(void);
  * It lives as long as the handle. */
 int carpool_private_scratch_view(carpool_segment *segment, void **address);
 
+/* Lets others have a draft's name now, though the handle and its memory live on. Does nothing to an
+ * attachment. If this fails, closing the handle still frees the name. */
+int carpool_private_abandon_draft(carpool_segment *segment);
+
 /* Asks the daemon to exit, and waits until it has. -ECONNREFUSED if none runs. */
 int carpool_private_stop_daemon(bool force);

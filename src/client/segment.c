@@ -289,6 +289,14 @@ int carpool_private_scratch_view(carpool_segment *segment, void **address) {
     return status;
 }
 
+int carpool_private_abandon_draft(carpool_segment *segment) {
+    call call = {.request.operation = DAEMON_ABANDON, .hold = segment->hold};
+    fork_lock();
+    bool is_draft = segment->hold->kind == HOLD_DRAFT && !segment->hold->orphaned;
+    fork_unlock();
+    return is_draft ? connection_call(&call, 1) : 0;
+}
+
 void carpool_segment_close(carpool_segment *segment) {
     if (!segment)
         return;

@@ -187,6 +187,14 @@ int serve_publish(exchange *exchange, tenant_hold *hold) {
     return 0;
 }
 
+int serve_abandon(exchange *exchange, tenant_hold *hold) {
+    if (hold->extent)
+        hold->pool->device->release(&hold->extent->handle);
+    tenant_set_hold(exchange->tenant, hold, HOLD_BUFFER, hold->extent);
+    describe_hold(exchange, hold);
+    return 0;
+}
+
 int serve_declare(exchange *exchange, tenant_hold *hold) {
     const daemon_request *request = &exchange->request;
     ledger *ledger = &exchange->tenant->state->ledger;

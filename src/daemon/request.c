@@ -68,6 +68,8 @@ static int dispatch(exchange *exchange) {
         return with_draft(exchange, serve_reserve);
     case DAEMON_PUBLISH:
         return with_draft(exchange, serve_publish);
+    case DAEMON_ABANDON:
+        return with_draft(exchange, serve_abandon);
     case DAEMON_RELEASE:
         return serve_release(exchange);
     case DAEMON_REMOVE:

@@ -21,7 +21,7 @@ typedef struct tenant_hold {
     hold_kind kind;
     pool *pool;
     extent *extent;   /* NULL for a wait, or a draft without memory */
-    name_entry *name; /* NULL for a buffer */
+    name_entry *name; /* NULL for a buffer that was never a draft */
     bool replace;
 } tenant_hold;
 
@@ -70,5 +70,6 @@ int serve_alloc(exchange *exchange, tenant_hold *hold);
 int serve_open(exchange *exchange, tenant_hold *hold);
 int serve_reserve(exchange *exchange, tenant_hold *hold);
 int serve_publish(exchange *exchange, tenant_hold *hold);
+int serve_abandon(exchange *exchange, tenant_hold *hold);
 int serve_declare(exchange *exchange, tenant_hold *hold);
 int serve_remove(exchange *exchange);

@@ -29,6 +29,7 @@ typedef enum daemon_operation {
     DAEMON_TENANTS,   /* -> fd of tenant_records */
     DAEMON_SEGMENTS,  /* name_space, flags -> fd of segment_records */
     DAEMON_STOP,      /* flags -> an fd that hangs up when the daemon has gone */
+    DAEMON_ABANDON,   /* hold (a draft), which gives up its name and becomes a buffer */
 } daemon_operation;
 
 typedef enum hold_kind {

@@ -1,0 +1,124 @@
+"""Loads a model once. One process runs the prompt and hands its KV cache to another, which goes on."""
+
+import argparse
+import multiprocessing
+import os
+import signal
+import sys
+import textwrap
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+import carpool
+import workers
+from gpt2 import Config
+
+MODEL = "distilbert/distilgpt2"
+PROMPT = (
+    "Every morning, thousands of people in the valley drive to the same few offices, along the same "
+    "road, at the same hour, each of them alone in a car with four empty seats. The road was built "
+    "for half as many. For years the city planned to widen it, and for years there was no money. "
+    "Then a small group of neighbors began to share their rides. They kept a list on a kitchen "
+    "wall, took turns at the wheel, and split the cost of the fuel. Within a year, the"
+)
+MIB = 2**20
+
+
+def fetch_model() -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"]))
+    except Exception as error:
+        raise OSError(f"cannot fetch {MODEL}; pass --model FOLDER instead: {error}") from None
+
+
+def make_job(folder: Path, prompt: str, count: int) -> tuple[workers.Job, Tokenizer]:
+    config = Config.read(folder)
+    tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text(encoding="utf-8-sig"))
+    tokens = tokenizer.encode(prompt).ids
+    if not tokens or count < 1 or len(tokens) + count > config.positions:
+        raise ValueError(
+            f"the prompt has {len(tokens)} tokens and {count} more are asked for; each must be at "
+            f"least 1, and the model takes {config.positions} in all"
+        )
+    return workers.Job(f"demo-{os.getpid()}", config, tokens, len(tokens) + count), tokenizer
+
+
+def start(role: Callable[[workers.Job, Connection], None], job: workers.Job) -> Connection:
+    ours, theirs = multiprocessing.Pipe()
+    context = multiprocessing.get_context("spawn")
+    context.Process(target=role, args=(job, theirs), daemon=True).start()
+    theirs.close()
+    return ours
+
+
+def ask_all(pipes: list[Connection]) -> list[Any]:
+    for pipe in pipes:
+        pipe.send(None)
+    return [pipe.recv() for pipe in pipes]
+
+
+def run(job: workers.Job, tokenizer: Tokenizer) -> bool:
+    prefill, decode = start(workers.prefill, job), start(workers.decode, job)
+    prefill.send(decode.recv())
+    sent, decoded = prefill.recv(), decode.recv()
+    memory = ask_all([prefill, decode])
+    for pipe in (prefill, decode):
+        pipe.send(None)
+    same = decoded["tokens"] == workers.alone(job)
+
+    new = decoded["tokens"][len(job.prompt) :]
+    mapped, paid = (sum(each[name] for each in memory) / MIB for name in ("Rss", "Pss"))
+    print(f"\nPrompt:\n{textwrap.indent(textwrap.fill(tokenizer.decode(job.prompt), 90), '  ')}")
+    print(f"Decode continues:\n{textwrap.indent(textwrap.fill(tokenizer.decode(new), 90), '  ')}\n")
+    print(
+        f"Attach time:    {sent['attach_seconds'] * 1e3:.1f} ms for prefill, "
+        f"{decoded['attach_seconds'] * 1e3:.1f} ms for decode\n"
+        f"Memory saved:   {mapped - paid:.0f} MiB (two workers use {mapped:.0f} MiB of weights, "
+        f"and take {paid:.0f} MiB)\n"
+        f"Transport:      {sent['transport']}\n"
+        f"Transfer rate:  {sent['size'] / sent['seconds'] / 1e9:.1f} GB/s ({sent['blocks']} blocks, "
+        f"{sent['size'] / MIB:.1f} MiB, in {sent['seconds'] * 1e3:.2f} ms)\n"
+        f"Tokens:         all {len(new)} match one process doing it all"
+        if same
+        else "The tokens DIFFER from those of one process doing it all."
+    )
+    return same
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/demo", description=__doc__)
+    parser.add_argument(
+        "--model", type=Path, metavar="FOLDER", help=f"of a GPT-2 (default: {MODEL})"
+    )
+    parser.add_argument("--prompt", default=PROMPT)
+    parser.add_argument("--tokens", type=int, default=40, help="how many to add (default: 40)")
+    arguments = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the segment is removed
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # idle BLAS threads would spin
+
+    folder = arguments.model or fetch_model()
+    job, tokenizer = make_job(folder, arguments.prompt, arguments.tokens)
+    began = time.perf_counter()
+    with carpool.load(job.segment, folder) as weights:
+        seconds = time.perf_counter() - began
+        print(
+            f"Loaded {arguments.model or MODEL} once: {weights.size / MIB:.0f} MiB in {seconds:.2f} s"
+        )
+    try:
+        return 0 if run(job, tokenizer) else 1
+    finally:
+        carpool.remove(job.segment)
+
+
+if __name__ == "__main__":
+    try:
+        sys.exit(main())
+    except (OSError, ValueError, MemoryError, EOFError) as error:
+        sys.exit(f"demo: {str(error) or 'a worker has failed'}")

@@ -1,0 +1,50 @@
+# Sourced by the other scripts. All that they make stays under build/, except Debian packages.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+venv=$root/build/venv
+
+say() {
+    echo "== $*" >&2
+}
+
+# Installs those of the named Debian packages that are missing.
+need_packages() {
+    if ! command -v apt-get >/dev/null; then
+        say "This is not Debian or Ubuntu. Going on, assuming the equivalents of: $*"
+        return
+    fi
+    local package missing=() as_root=()
+    for package in "$@"; do
+        dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    if ((EUID != 0)); then
+        as_root=(sudo)
+        command -v sudo >/dev/null || {
+            say "As root, run: apt-get install ${missing[*]}"
+            return 1
+        }
+    fi
+    say "Installing ${missing[*]}"
+    "${as_root[@]}" apt-get -qq update
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -y -o DPkg::Lock::Timeout=300 \
+        --no-install-recommends install "${missing[@]}" >/dev/null
+}
+
+# Passes its arguments to pip, in the virtual environment.
+need_python_packages() {
+    [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+    "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@"
+}
+
+# Builds this checkout into the virtual environment, with the Python packages that pip is given.
+need_carpool() {
+    need_packages build-essential ca-certificates cmake libevent-dev libjansson-dev libsodium-dev \
+        ninja-build pkg-config python3-dev python3-venv
+    say "Installing Python packages"
+    need_python_packages 'scikit-build-core>=0.10' "$@"
+    say "Building Carpool"
+    need_python_packages --no-build-isolation --no-deps --force-reinstall \
+        --config-settings "build-dir=$root/build/wheel" "$root"
+}
