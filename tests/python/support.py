@@ -1,0 +1,141 @@
+"""Real processes for tests: daemons, the command, and Python children that take orders."""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+import carpool
+
+ROOT = Path(__file__).resolve().parents[2]
+COMMAND = str(Path(carpool.__file__).parent / "bin" / "carpool")
+KIB, MIB = 2**10, 2**20
+
+needs_root = pytest.mark.skipif(os.geteuid() != 0, reason="needs root")
+
+_SERVE = """
+import os, pickle, signal, sys, time
+import numpy as np
+import carpool
+_orders, _answers = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+os.dup2(2, 1)
+while _orders.peek(1):
+    _code, _values = pickle.load(_orders)
+    globals().update(_values)
+    try:
+        try:
+            _compiled = compile(_code, "<order>", "eval")
+        except SyntaxError:
+            _compiled = compile(_code, "<order>", "exec")
+        _answer = pickle.dumps((True, eval(_compiled)))
+    except BaseException as _error:
+        _answer = pickle.dumps((False, _error.with_traceback(None)))
+    _answers.write(_answer)
+    _answers.flush()
+"""
+
+
+class Child:
+    """child(code, **names) runs code there, and gives its value or raises its exception."""
+
+    def __init__(self, prefix=(), **environment):
+        self.process = subprocess.Popen(
+            [*prefix, sys.executable, "-c", _SERVE],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **environment},
+        )
+        self.pid = self.process.pid
+
+    def begin(self, code, **values):
+        pickle.dump((code, values), self.process.stdin)
+        self.process.stdin.flush()
+
+    def finish(self):
+        succeeded, value = pickle.load(self.process.stdout)
+        if not succeeded:
+            raise value
+        return value
+
+    def __call__(self, code, **values):
+        self.begin(code, **values)
+        return self.finish()
+
+    def become(self, uid, groups=()):
+        self("import ctypes, hashlib, mmap")  # Python itself may be out of that user's reach
+        self(f"os.setgroups({list(groups)}); os.setgid({uid}); os.setuid({uid})")
+        return self
+
+    def stop(self):
+        stop_process(self.pid)
+
+    def resume(self):
+        os.kill(self.pid, signal.SIGCONT)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+        self.process.stdin.close()
+        self.process.stdout.close()
+
+
+class Daemon:
+    def __init__(self, *arguments):
+        self.process = subprocess.Popen([COMMAND, "daemon", *arguments], stderr=subprocess.PIPE)
+        self.pid = self.process.pid
+        assert b"serving" in self.process.stderr.readline()
+
+    def end(self, how=signal.SIGTERM):
+        self.process.send_signal(signal.SIGCONT)
+        self.process.send_signal(how)
+        self.process.stderr.close()
+        return self.process.wait(timeout=30)
+
+
+def stop_process(pid):
+    os.kill(pid, signal.SIGSTOP)
+    tasks = Path(f"/proc/{pid}/task")
+    eventually(lambda: all(") T " in (task / "stat").read_text() for task in tasks.iterdir()))
+
+
+def command(*arguments, status=0, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **options}
+    result = subprocess.run([COMMAND, *arguments], text=True, **options)
+    assert result.returncode == status, result.stderr
+    return result.stdout if status == 0 else result.stderr
+
+
+def listing(name, *arguments):
+    return json.loads(command(name, "--json", *arguments))
+
+
+def used():
+    return carpool.devices()[0].used
+
+
+def eventually(condition, timeout=30):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition did not come true"
+        time.sleep(0.005)
+    return result
+
+
+def fd_count(pid="self"):
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def pool_mappings(pid="self"):
+    return Path(f"/proc/{pid}/maps").read_text().count("/memfd:carpool")
+
+
+def write_safetensors(path, header, data=b""):
+    text = header if isinstance(header, bytes) else json.dumps(header).encode()
+    path.write_bytes(len(text).to_bytes(8, "little") + text + data)
+    return path

@@ -1,0 +1,98 @@
+"""The command."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import carpool
+from support import MIB, Daemon, command, listing, used
+
+
+def test_load_list_and_remove(tmp_path):
+    (tmp_path / "file").write_bytes(bytes(MIB))
+    assert 'loaded "a" on host: 1 MiB' in command("load", "a", tmp_path / "file", "--mode", "644")
+    assert "already loaded" in command("load", "--device=cpu", "a", tmp_path / "file")
+    assert "version 2" in command("load", "a", tmp_path / "file", "--replace")
+    command("load", "--", "-b", tmp_path / "file")
+    with carpool.open("a"):
+        fields = ["name", "device", "size", "version", "attached"]
+        assert [[row[name] for name in fields] for row in listing("ls")] == [
+            ["-b", "host", MIB, 1, 0],
+            ["a", "host", MIB, 2, 1],
+        ]
+        assert command("ls").splitlines()[2].split()[:6] == ["a", "host", "1", "MiB", "2", "1"]
+    assert listing("devices") == [{"name": "host", "capacity": 1024 * MIB, "used": 2 * MIB}]
+    complaints = command("rm", "x", "a", "y", "--", "-b", status=1).splitlines()
+    assert ['"x"' in complaints[0], '"y"' in complaints[1], listing("ls")] == [True, True, []]
+
+
+def test_ps_has_the_promised_fields_and_leaves_itself_out():
+    assert listing("ps") == []
+    with carpool.alloc(MIB):
+        (row,) = listing("ps")
+        assert row.keys() >= {"pid", "job", "priority", "resident", "asleep", "preemptions"}
+        assert "1 MiB" in command("ps")
+
+
+def test_wide_names_line_up():
+    for name in ("模型", "abcd"):
+        carpool.publish(name, {}).close()
+    assert [line.index("host") for line in command("ls").splitlines()[1:]] == [6, 4]
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"), [("512M", 512 * MIB), ("1.5GiB", 1536 * MIB), ("0", 0)]
+)
+def test_the_pool_has_the_size_asked_for(daemon, size, expected):
+    daemon.end()
+    sized = Daemon("--pool", f"host={size}")
+    assert listing("devices")[0]["capacity"] == expected
+    sized.end()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ([], 2, "Usage"),
+        (["lod"], 2, 'no command "lod"'),
+        (["load", "a"], 2, "needs more"),
+        (["ls", "a"], 2, 'does not expect "a"'),
+        (["ls", "--jsno"], 2, "no option --jsno"),
+        (["ls", "-l"], 2, "no option -l"),
+        (["ls", "--force"], 2, "no option --force"),
+        (["rm", "a", "--device"], 2, "needs a value"),
+        (["load", "a", "/absent"], 1, "/absent: No such file"),
+        (["load", "a", "b", "--mode", "rw"], 1, "not a mode"),
+        (["load", "a", "b", "--device", "tpu"], 1, 'no device "tpu"'),
+        (["daemon", "--pool", "4G"], 1, "DEVICE=SIZE"),
+        (["daemon", "--pool", "host=4X"], 1, "not a size"),
+        (["daemon", "--pool", "host=900P"], 1, "larger than host"),
+        (["daemon", "--idle-exit", "soon"], 1, "seconds"),
+        (["bench", "fast"], 1, 'no suite "fast"'),
+    ],
+)
+def test_mistakes_are_named(arguments, status, words):
+    assert words in command(*arguments, status=status)
+
+
+def test_a_full_disk_is_a_failure():
+    with open("/dev/full", "w") as full:
+        assert "cannot write" in command("ls", status=1, stdout=full)
+
+
+def test_the_package_installs_the_command():
+    script = Path(sys.executable).parent / "carpool"
+    assert (
+        subprocess.check_output([script, "--version"], text=True)
+        == f"carpool {carpool.__version__}\n"
+    )
+    assert "--replace" in command("load", "--help")
+
+
+def test_bench_runs_every_suite_and_leaves_nothing():
+    rows = listing("bench")
+    assert len({row["work"] for row in rows}) == 7
+    assert all(row["seconds"] > 0 and row["cpu_seconds"] > 0 for row in rows)
+    assert (carpool.segments(), used()) == ([], 0)
