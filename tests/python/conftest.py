@@ -2,12 +2,14 @@
 
 import gc
 import os
+import socket
 import tempfile
 from pathlib import Path
 
 import hypothesis
 import pytest
 
+from pairs import ROUTES, Pair
 from support import Child, Daemon
 
 hypothesis.settings.register_profile(
@@ -67,3 +69,15 @@ def distilgpt2():
 
     patterns = ["*.json", "*.txt", "model.safetensors"]
     return Path(snapshot_download("distilbert/distilgpt2", allow_patterns=patterns))
+
+
+@pytest.fixture(params=ROUTES)
+def pair(request, spawn):
+    if request.param == "tcp-ipv6":
+        try:
+            socket.create_server(("::1", 0), family=socket.AF_INET6).close()
+        except OSError:
+            pytest.skip("this machine has no IPv6 loopback")
+    joined = Pair(spawn(), request.param)
+    yield joined
+    joined.engine.close()

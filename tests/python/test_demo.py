@@ -1,0 +1,43 @@
+"""The main job, on a real model."""
+
+import re
+import subprocess
+import sys
+
+import transformers
+
+import carpool
+from support import ROOT, used
+
+
+def demo(*arguments):
+    program = ROOT / "examples" / "handover" / "demo.py"
+    return subprocess.run([sys.executable, program, *arguments], capture_output=True, text=True)
+
+
+def test_the_demo_writes_what_transformers_does(distilgpt2):
+    prompt = "The quickest way to get from the old town to the harbor on a rainy day is"
+    result = demo("--model", distilgpt2, "--prompt", prompt, "--tokens", "20")
+    assert result.returncode == 0, result.stderr
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(distilgpt2)
+    model = transformers.AutoModelForCausalLM.from_pretrained(distilgpt2)
+    tokens = tokenizer(prompt, return_tensors="pt").input_ids
+    new = model.generate(tokens, max_new_tokens=20, no_repeat_ngram_size=3)[0, tokens.shape[1] :]
+    printed = re.search(r"Decode continues:(.*)Attach time", result.stdout, re.DOTALL)[1]
+    assert printed.split() == tokenizer.decode(new).split()
+    assert re.search(r"Transport: +mapped", result.stdout)
+    assert int(re.search(r"Memory saved: +(\d+) MiB", result.stdout)[1]) > 300
+    assert (carpool.segments(), used()) == ([], 0)
+
+
+def test_the_demo_refuses_what_it_cannot_run(tmp_path, distilgpt2):
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    for arguments, words in [
+        (["--model", tmp_path], "holds a llama model"),
+        (["--model", tmp_path / "absent"], "No such file"),
+        (["--model", distilgpt2, "--tokens", "2000"], "1024 in all"),
+    ]:
+        result = demo(*arguments)
+        assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+        assert words in result.stderr
