@@ -133,7 +133,8 @@ int carpool_segment_add_tensor(carpool_segment *draft, const carpool_tensor *ten
 int carpool_segment_add_metadata(carpool_segment *draft, const char *name, const char *value);
 int carpool_segment_set_key(carpool_segment *draft, const char *key);
 
-/* These give NULL past the end, or if there is no such thing. Results live as long as the handle. */
+/* These give NULL past the end, or if there is no such thing. Results live as long as the handle.
+ */
 const carpool_tensor *carpool_segment_tensor(const carpool_segment *segment, size_t index);
 const carpool_tensor *carpool_segment_find_tensor(const carpool_segment *segment, const char *name);
 const char *carpool_segment_metadata(const carpool_segment *segment, size_t index,

@@ -5,6 +5,7 @@ saved, and weights that were fused or converted at load are all shared too. The 
 tensors, and a pickle of everything else in the module."""
 
 import bisect
+import copy
 import ctypes
 import io
 import json
@@ -130,6 +131,15 @@ def _publish(draft: _native.Handle, build: Callable[[], Module]) -> Module:
     return module
 
 
+def _register_classes(module: torch.nn.Module) -> None:
+    """Unpickling runs no constructor. That of a transformers model also registers its class, without
+    which it gives no hidden states or attentions; so it is run on a spare object."""
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    for part in module.modules():
+        if base and isinstance(part, base):
+            base.__init__(object.__new__(type(part)), copy.deepcopy(part.config))
+
+
 def _unpickle(segment: Segment) -> object:
     """Raises if this process cannot, or should not, trust the pickle."""
     if segment.owner not in (0, os.geteuid()):
@@ -138,6 +148,7 @@ def _unpickle(segment: Segment) -> object:
     module = _Unpickler(segment).load()
     if _package_versions(iter(theirs)) != theirs:
         raise ValueError(f"it was pickled with other versions: {theirs}")
+    _register_classes(module)
     return module
 
 

@@ -87,8 +87,9 @@ PyObject *view_to_dlpack(PyObject *self, PyObject *arguments) {
     fresh->legacy = (dl_legacy){tensor, fresh, delete_legacy};
     fresh->versioned = (dl_versioned){1, 1, fresh, delete_versioned, flags, tensor};
     fresh->owner = Py_NewRef(source->owner);
-    PyObject *capsule = versioned ? PyCapsule_New(&fresh->versioned, versioned_name, destroy_capsule)
-                                  : PyCapsule_New(&fresh->legacy, legacy_name, destroy_capsule);
+    PyObject *capsule = versioned
+                            ? PyCapsule_New(&fresh->versioned, versioned_name, destroy_capsule)
+                            : PyCapsule_New(&fresh->legacy, legacy_name, destroy_capsule);
     if (!capsule)
         release(fresh);
     return capsule;
@@ -105,10 +106,9 @@ PyObject *describe_dlpack(MODULE, PyObject *capsule) {
         return PyErr_Format(PyExc_ValueError, "DLPack version %u is not supported", modern->major);
     const dl_tensor *tensor = modern ? &modern->tensor : &((const dl_legacy *)managed)->tensor;
     size_t count = (size_t)tensor->dimensions;
-    return Py_BuildValue("KiN(iii)NN", (uintptr_t)tensor->data + tensor->byte_offset,
-                         tensor->device_type,
-                         PyBool_FromLong(modern && (modern->flags & FLAG_READ_ONLY)), tensor->code,
-                         tensor->bits, tensor->lanes, tuple_of_integers(tensor->shape, count),
-                         tensor->strides ? tuple_of_integers(tensor->strides, count)
-                                         : Py_NewRef(Py_None));
+    return Py_BuildValue(
+        "KiN(iii)NN", (uintptr_t)tensor->data + tensor->byte_offset, tensor->device_type,
+        PyBool_FromLong(modern && (modern->flags & FLAG_READ_ONLY)), tensor->code, tensor->bits,
+        tensor->lanes, tuple_of_integers(tensor->shape, count),
+        tensor->strides ? tuple_of_integers(tensor->strides, count) : Py_NewRef(Py_None));
 }

@@ -15,8 +15,7 @@ typedef int handle_closer(void *pointer);
 /* Owns one C handle, and closes it when the last reference goes. So a call in progress, a view or
  * an array keeps it open, whatever Python code closes. */
 typedef struct handle {
-    PyObject_HEAD
-    void *pointer;
+    PyObject_HEAD void *pointer;
     handle_closer *close; /* also tells the kinds apart */
     PyObject *kept;       /* may be NULL */
 } handle;
@@ -75,8 +74,7 @@ extern PyMethodDef memory_methods[], array_methods[], transfer_methods[];
 
 /* Memory with a layout. It has the buffer protocol, and makes DLPack capsules. */
 typedef struct view {
-    PyObject_HEAD
-    PyObject *owner;
+    PyObject_HEAD PyObject *owner;
     char *address;
     bool read_only;
     char format[4];

@@ -13,9 +13,9 @@ static int as_segment_options(PyObject *tuple, void *pointer) {
     carpool_segment_options *options = pointer;
     *options = (carpool_segment_options){.struct_size = sizeof *options};
     int access = 0, replace = 0;
-    int parsed = PyArg_ParseTuple(tuple, "zzdKiIp", &options->device, &options->key,
-                                  &options->timeout, &options->newer_than, &access, &options->mode,
-                                  &replace);
+    int parsed =
+        PyArg_ParseTuple(tuple, "zzdKiIp", &options->device, &options->key, &options->timeout,
+                         &options->newer_than, &access, &options->mode, &replace);
     options->access = (carpool_access)access;
     options->replace = replace;
     return parsed;
@@ -46,8 +46,8 @@ static PyObject *segment_open(MODULE, PyObject *arguments) {
         return NULL;
     blocking call;
     carpool_segment *segment = NULL;
-    int status =
-        BLOCKING(&call, (claim ? carpool_segment_claim : carpool_segment_open)(name, &options, &segment));
+    int status = BLOCKING(
+        &call, (claim ? carpool_segment_claim : carpool_segment_open)(name, &options, &segment));
     return handle_wrap(status, segment, close_segment, NULL);
 }
 
@@ -67,7 +67,8 @@ static PyObject *segment_load(MODULE, PyObject *arguments) {
     const char *name = NULL, *path = NULL;
     carpool_segment_options options;
     int progress = 0;
-    if (!PyArg_ParseTuple(arguments, "syO&p", &name, &path, as_segment_options, &options, &progress))
+    if (!PyArg_ParseTuple(arguments, "syO&p", &name, &path, as_segment_options, &options,
+                          &progress))
         return NULL;
     blocking call;
     carpool_segment *segment = NULL;
@@ -227,8 +228,8 @@ static PyObject *device_list(MODULE, PyObject *Py_UNUSED(nothing)) {
 
 static PyObject *segment_list(MODULE, PyObject *everywhere) {
     collection all = {.list = PyList_New(0)};
-    return collected(
-        &all, BLOCKING(&all.call, carpool_segment_list(everywhere == Py_True, visit_segment, &all)));
+    return collected(&all, BLOCKING(&all.call, carpool_segment_list(everywhere == Py_True,
+                                                                    visit_segment, &all)));
 }
 
 PyMethodDef memory_methods[] = {{"buffer_alloc", buffer_alloc, METH_VARARGS, NULL},
@@ -239,7 +240,7 @@ PyMethodDef memory_methods[] = {{"buffer_alloc", buffer_alloc, METH_VARARGS, NUL
                                 {"segment_reserve", segment_reserve, METH_VARARGS, NULL},
                                 {"segment_publish", segment_publish, METH_VARARGS, NULL},
                                 {"segment_abandon", segment_abandon, METH_O, NULL},
-{"segment_remove", segment_remove, METH_VARARGS, NULL},
+                                {"segment_remove", segment_remove, METH_VARARGS, NULL},
                                 {"segment_address", segment_address, METH_VARARGS, NULL},
                                 {"segment_describe", segment_describe, METH_O, NULL},
                                 {"segment_tensors", segment_tensors, METH_O, NULL},

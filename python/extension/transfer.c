@@ -8,7 +8,8 @@ HANDLE_KIND(peer)
 HANDLE_KIND(remote)
 HANDLE_KIND(request)
 
-/* If this fails, a stopped peer may yet write to the memory, so the handle never frees its owner. */
+/* If this fails, a stopped peer may yet write to the memory, so the handle never frees its owner.
+ */
 static int close_region(void *region) {
     return carpool_region_close(region);
 }
@@ -252,19 +253,20 @@ static PyObject *request_cancel(MODULE, PyObject *object) {
     return none_or_raise(WITHOUT_GIL(&call, (carpool_request_cancel(request), 0)));
 }
 
-PyMethodDef transfer_methods[] = {{"engine_create", engine_create, METH_VARARGS, NULL},
-                                  {"engine_shutdown", engine_shutdown, METH_VARARGS, NULL},
-                                  {"peer_connect", peer_connect, METH_VARARGS, NULL},
-                                  {"peer_disconnect", peer_disconnect, METH_O, NULL},
-                                  {"notification_receive", notification_receive, METH_VARARGS, NULL},
-                                  {"region_register", region_register, METH_VARARGS, NULL},
-                                  {"region_fence", region_fence, METH_VARARGS, NULL},
-                                  {"region_deregister", region_deregister, METH_VARARGS, NULL},
-                                  {"remote_open", remote_open, METH_VARARGS, NULL},
-                                  {"post_notification", post_notification, METH_VARARGS, NULL},
-                                  {"post_spans", post_spans, METH_VARARGS, NULL},
-                                  {"post_blocks", post_blocks, METH_VARARGS, NULL},
-                                  {"request_wait", request_wait, METH_VARARGS, NULL},
-                                  {"request_done", request_done, METH_O, NULL},
-                                  {"request_cancel", request_cancel, METH_O, NULL},
-                                  {0}};
+PyMethodDef transfer_methods[] = {
+    {"engine_create", engine_create, METH_VARARGS, NULL},
+    {"engine_shutdown", engine_shutdown, METH_VARARGS, NULL},
+    {"peer_connect", peer_connect, METH_VARARGS, NULL},
+    {"peer_disconnect", peer_disconnect, METH_O, NULL},
+    {"notification_receive", notification_receive, METH_VARARGS, NULL},
+    {"region_register", region_register, METH_VARARGS, NULL},
+    {"region_fence", region_fence, METH_VARARGS, NULL},
+    {"region_deregister", region_deregister, METH_VARARGS, NULL},
+    {"remote_open", remote_open, METH_VARARGS, NULL},
+    {"post_notification", post_notification, METH_VARARGS, NULL},
+    {"post_spans", post_spans, METH_VARARGS, NULL},
+    {"post_blocks", post_blocks, METH_VARARGS, NULL},
+    {"request_wait", request_wait, METH_VARARGS, NULL},
+    {"request_done", request_done, METH_O, NULL},
+    {"request_cancel", request_cancel, METH_O, NULL},
+    {0}};

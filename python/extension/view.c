@@ -28,8 +28,8 @@ static PyObject *view_new(PyTypeObject *type, PyObject *arguments, PyObject *key
     const char *format = NULL;
     int read_only = 0;
     Py_ssize_t item_size = 0;
-    if (!PyArg_ParseTuple(arguments, "OO&psnOO", &owner, as_address, &address, &read_only, &format, &item_size,
-                          &shape, &strides))
+    if (!PyArg_ParseTuple(arguments, "OO&psnOO", &owner, as_address, &address, &read_only, &format,
+                          &item_size, &shape, &strides))
         return NULL;
     view *fresh = (view *)PyType_GenericNew(type, arguments, keywords);
     if (!fresh)

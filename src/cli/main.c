@@ -90,7 +90,8 @@ static int store(arguments *arguments, int letter) {
 /* Gives 1 if help is asked for. */
 static int parse(const subcommand *subcommand, int count, char **words, arguments *arguments) {
     int status = 0, index = 0;
-    for (int letter; status == 0 && (letter = getopt_long(count, words, ":h", options, &index)) > 0;) {
+    for (int letter;
+         status == 0 && (letter = getopt_long(count, words, ":h", options, &index)) > 0;) {
         if (letter == 'h')
             return 1;
         if (letter == ':')

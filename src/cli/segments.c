@@ -42,8 +42,8 @@ int command_load(const arguments *arguments) {
     instant began = clock_now();
     int status = arguments->mode ? parse_mode(arguments->mode, &options.mode) : 0;
     if (status == 0)
-        status =
-            loader_load(arguments->words[0], arguments->words[1], &options, true, &segment, &loaded);
+        status = loader_load(arguments->words[0], arguments->words[1], &options, true, &segment,
+                             &loaded);
     if (status == 0)
         report(segment, loaded, clock_now() - began);
     carpool_segment_close(segment);

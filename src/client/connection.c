@@ -11,7 +11,8 @@
 #define DEFAULT_PATIENCE 10.0
 #define RELEASE_PATIENCE SECOND
 
-/* Holds join and leave the list under both `lock` and fork_lock(), so either is enough to walk it. */
+/* Holds join and leave the list under both `lock` and fork_lock(), so either is enough to walk it.
+ */
 struct hold_list connection_holds;
 static SLIST_HEAD(, hold) unreleased; /* under fork_lock() */
 
@@ -66,7 +67,8 @@ static int receive_reply(call *call, instant deadline) {
         if (status < 0)
             return not_answering(status);
         memset(&call->reply, 0, sizeof call->reply);
-        ssize_t size = socket_receive(daemon_fd, &call->reply, sizeof call->reply, &call->reply_fds);
+        ssize_t size =
+            socket_receive(daemon_fd, &call->reply, sizeof call->reply, &call->reply_fds);
         if (size <= 0 && size != -EAGAIN)
             return lost();
     } while (call->reply.sequence != call->request.sequence);

@@ -1,5 +1,5 @@
-/* The process's one connection to the daemon. It is made on first use, and again whenever the daemon
- * has gone; a new connection declares every hold before anything else. */
+/* The process's one connection to the daemon. It is made on first use, and again whenever the
+ * daemon has gone; a new connection declares every hold before anything else. */
 #pragma once
 
 #include "base/socket.h"
@@ -20,7 +20,8 @@ int connection_call(call *call, double timeout);
 /* The extent handle that came with the reply. */
 extent_handle call_take_extent(call *call);
 
-/* Tells the daemon that a hold has ended, and frees it. If the daemon is slow, a later call does. */
+/* Tells the daemon that a hold has ended, and frees it. If the daemon is slow, a later call does.
+ */
 void connection_release(hold *hold);
 
 /* Read under fork_lock(). */

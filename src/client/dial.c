@@ -27,7 +27,8 @@ static int find_command(char path[PATH_MAX]) {
     return 0;
 }
 
-/* The daemon serves every process of this user, so it must not see devices through this one's eyes. */
+/* The daemon serves every process of this user, so it must not see devices through this one's eyes.
+ */
 static bool is_passed_on(const char *variable) {
     const char *devices = strstr(variable, "_VISIBLE_DEVICES=");
     return strncmp(variable, "LD_PRELOAD=", 11) != 0 &&

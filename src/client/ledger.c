@@ -41,8 +41,8 @@ int carpool_device_list(int (*visit)(const carpool_device_info *, void *), void 
     while (status == 0 && listing_next(&listing, &record, sizeof record)) {
         const device *device = device_by_uuid(record.uuid);
         if (device)
-            status = visit(&(carpool_device_info){device->name, record.capacity, record.used},
-                           context);
+            status =
+                visit(&(carpool_device_info){device->name, record.capacity, record.used}, context);
     }
     free(listing.bytes);
     return status;

@@ -71,7 +71,8 @@ static int attach(carpool_segment *segment, call *call, const carpool_segment_op
     return status;
 }
 
-/* The daemon does not keep us waiting: it gives an fd that hangs up when asking again is worthwhile. */
+/* The daemon does not keep us waiting: it gives an fd that hangs up when asking again is
+ * worthwhile. */
 static int await_change(const call *call, instant deadline) {
     int status = wait_for_fd(call->reply_fds.fds[0], POLLIN, deadline);
     if (status == 0 && clock_now() < deadline)

@@ -35,7 +35,8 @@ int ledger_find_pool(ledger *ledger, const char *uuid, pool **found);
 
 /* These give a reference. */
 int ledger_allocate(ledger *ledger, pool *pool, uint64_t size, extent **made);
-/* An extent that an earlier connection was granted. It exists, so it is charged even past capacity. */
+/* An extent that an earlier connection was granted. It exists, so it is charged even past capacity.
+ */
 int ledger_adopt(ledger *ledger, pool *pool, uint64_t id, uint64_t size, extent **adopted);
 
 /* Does nothing to NULL. */

@@ -84,7 +84,8 @@ static int attach(exchange *exchange, tenant_hold *hold, const segment *segment)
     if (writable && !segment->writable)
         return fail(EACCES, "it is read-only; open it copy-on-write for private changes");
     if (!may_access(&exchange->tenant->who, segment, writable))
-        return fail(EACCES, "it belongs to uid %u and has mode %04o", segment->owner, segment->mode);
+        return fail(EACCES, "it belongs to uid %u and has mode %04o", segment->owner,
+                    segment->mode);
     int status = send_handle(exchange, segment->extent, writable);
     if (status < 0)
         return status;

@@ -1,5 +1,5 @@
-/* The daemon's whole state, and the tenants in it. Everything that a tenant has hangs off its record,
- * and tenant_destroy() is the only way out. */
+/* The daemon's whole state, and the tenants in it. Everything that a tenant has hangs off its
+ * record, and tenant_destroy() is the only way out. */
 #pragma once
 
 #include "base/socket.h"

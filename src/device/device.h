@@ -1,5 +1,5 @@
-/* Devices: one table of operations for each kind. The daemon makes and exports extents; tenants map,
- * back and seal them. */
+/* Devices: one table of operations for each kind. The daemon makes and exports extents; tenants
+ * map, back and seal them. */
 #pragma once
 
 #include <carpool.h>

@@ -63,7 +63,8 @@ static int open_shard(checkpoint *checkpoint, const char *index, const char *nam
     char path[PATH_MAX];
     checkpoint_file *file = NULL;
     if (name[0] == '/' || strncmp(name, "../", 3) == 0 || strstr(name, "/../") ||
-        !text_format(path, sizeof path, "%.*s%s", slash ? (int)(slash + 1 - index) : 0, index, name))
+        !text_format(path, sizeof path, "%.*s%s", slash ? (int)(slash + 1 - index) : 0, index,
+                     name))
         return fail(EINVAL, "%s: the shard \"%s\" is outside the model's folder", index, name);
     int status = open_file(checkpoint, path, &file);
     if (status == -ENOENT)
@@ -80,8 +81,9 @@ static int open_shards(checkpoint *checkpoint, const char *index, json_t *map) {
         if (!name)
             status = fail(EINVAL, "%s: tensor \"%s\" has no file name", index, tensor);
         else if (!json_object_get(seen, name))
-            status = json_object_set_new(seen, name, json_true()) ? fail_no_memory()
-                                                                  : open_shard(checkpoint, index, name);
+            status = json_object_set_new(seen, name, json_true())
+                         ? fail_no_memory()
+                         : open_shard(checkpoint, index, name);
         if (status == 0 && !table_find_tensor(&checkpoint->table, tensor))
             status = fail(EINVAL, "%s: tensor \"%s\" is not in %s", index, tensor, name);
         if (status < 0)

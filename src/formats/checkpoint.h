@@ -1,5 +1,5 @@
-/* Reads what a checkpoint says about itself, checks all of it, and plans where its bytes go. Nothing
- * here reads tensor data. */
+/* Reads what a checkpoint says about itself, checks all of it, and plans where its bytes go.
+ * Nothing here reads tensor data. */
 #pragma once
 
 #include "protocol/table.h"

@@ -38,11 +38,15 @@ static int read_header(const checkpoint_file *file, json_t **header, uint64_t *d
         return status;
     length = le64toh(length);
     if (length > HEADER_LIMIT)
-        return fail(EINVAL, "its header of %" PRIu64 " bytes is past the limit of 100 MB; it may "
-                            "not be a safetensors file", length);
+        return fail(EINVAL,
+                    "its header of %" PRIu64 " bytes is past the limit of 100 MB; it may "
+                    "not be a safetensors file",
+                    length);
     if (length > file->size - LENGTH_SIZE)
-        return fail(EINVAL, "it is truncated: the header needs %" PRIu64 " bytes, and the file has "
-                            "%" PRIu64, length + LENGTH_SIZE, file->size);
+        return fail(EINVAL,
+                    "it is truncated: the header needs %" PRIu64 " bytes, and the file has "
+                    "%" PRIu64,
+                    length + LENGTH_SIZE, file->size);
     char *text = malloc(length + 1);
     if (!text)
         return fail_no_memory();
@@ -76,7 +80,8 @@ static int read_offsets(header_entry *entry) {
 static int read_shape(const header_entry *entry, carpool_tensor *tensor, int64_t *shape) {
     const json_t *lengths = json_object_get(entry->fields, "shape");
     if (!json_is_array(lengths) || json_array_size(lengths) > CARPOOL_MAX_DIMENSIONS)
-        return fail(EINVAL, "its shape is not a list of at most %d lengths", CARPOOL_MAX_DIMENSIONS);
+        return fail(EINVAL, "its shape is not a list of at most %d lengths",
+                    CARPOOL_MAX_DIMENSIONS);
     tensor->dimensions = (uint32_t)json_array_size(lengths);
     tensor->shape = shape;
     for (size_t i = 0; i < tensor->dimensions; i++)
@@ -122,8 +127,10 @@ static int check_ranges(const header_entry *entries, size_t count, uint64_t data
     const header_entry *previous = NULL;
     for (const header_entry *each = entries; each < entries + count; each++) {
         if (each->end > data_size)
-            return fail(EINVAL, "it is truncated, or its offsets overflow it: tensor \"%s\" ends at "
-                                "byte %" PRIu64 " of %" PRIu64, each->name, each->end, data_size);
+            return fail(EINVAL,
+                        "it is truncated, or its offsets overflow it: tensor \"%s\" ends at "
+                        "byte %" PRIu64 " of %" PRIu64,
+                        each->name, each->end, data_size);
         if (each->begin == each->end)
             continue;
         if (previous && each->begin < previous->end)

@@ -5,6 +5,7 @@
 #include <carpool.h>
 
 /* The first caller loads, and sets *loaded; the others wait and attach. Without a key, the path
- * stands in for one. With `show_progress`, a slow load draws a bar if standard error is a terminal. */
+ * stands in for one. With `show_progress`, a slow load draws a bar if standard error is a terminal.
+ */
 int loader_load(const char *name, const char *path, const carpool_segment_options *options,
                 bool show_progress, carpool_segment **segment, bool *loaded);

@@ -19,8 +19,8 @@ typedef struct gate {
 #define TICKET_DISCONNECTED ((uint32_t)1 << 30)
 #define TICKET_CLOSED (TICKET_DEREGISTERED | TICKET_DISCONNECTED)
 
-/* Every access both acquires and releases, as far as its kind allows: so a copy is ordered after the
- * fence whose ticket it holds, and before any gate_is_drained() that misses it. */
+/* Every access both acquires and releases, as far as its kind allows: so a copy is ordered after
+ * the fence whose ticket it holds, and before any gate_is_drained() that misses it. */
 static inline uint64_t gate_read(const gate *gate) {
     return atomic_load_explicit(&gate->word, memory_order_acquire);
 }

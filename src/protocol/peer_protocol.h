@@ -1,12 +1,12 @@
 /* Between two engines, over one TCP or Unix stream socket. After the handshake the sides are equal.
  *
- * The side that connects sends a hello, gets one, sends its proof and gets one. Then either side may
- * look up the other's regions. Each look-up makes a grant, under an id that the asker chooses.
+ * The side that connects sends a hello, gets one, sends its proof and gets one. Then either side
+ * may look up the other's regions. Each look-up makes a grant, under an id that the asker chooses.
  * A side closes its half of the socket only after its own copies have stopped, so the end of the
  * stream says that the peer touches no memory any more.
  *
- * Later versions add kinds of frame, and fields at the end of bodies. The hellos settle on the lower
- * version of the two. Numbers are little-endian. */
+ * Later versions add kinds of frame, and fields at the end of bodies. The hellos settle on the
+ * lower version of the two. Numbers are little-endian. */
 #pragma once
 
 #include <stdint.h>
@@ -62,7 +62,8 @@ typedef struct frame_range {
 typedef struct peer_hello {
     char magic[8];
     uint32_t version;
-    uint32_t local; /* on a Unix socket; so a handshake cannot be relayed from one kind to the other */
+    uint32_t
+        local; /* on a Unix socket; so a handshake cannot be relayed from one kind to the other */
     uint64_t incarnation;
     uint8_t nonce[32];
     char address[272];

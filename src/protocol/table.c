@@ -80,8 +80,9 @@ int table_add_tensor(table *table, const carpool_tensor *tensor, uint64_t segmen
         strides[i] = tensor->strides ? tensor->strides[i] : dense;
         dense *= MAX(shape[i], 1);
     }
-    entry->tensor = (carpool_tensor){sizeof *tensor, entry->name,        entry->value, tensor->offset,
-                                     size,           tensor->dimensions, shape,        strides};
+    entry->tensor =
+        (carpool_tensor){sizeof *tensor, entry->name,        entry->value, tensor->offset,
+                         size,           tensor->dimensions, shape,        strides};
     return 0;
 }
 

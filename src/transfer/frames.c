@@ -15,11 +15,11 @@
 #define FRAME_OVERHEAD (4 * KIB)
 
 static frame_handler *const handlers[FRAME_KINDS] = {
-    [FRAME_HELLO] = on_hello,     [FRAME_PROOF] = on_proof,     [FRAME_LOOKUP] = on_lookup,
-    [FRAME_GRANT] = on_grant,     [FRAME_CHANGED] = on_changed, [FRAME_RELEASE] = on_release,
-    [FRAME_FENCE] = on_fence,     [FRAME_FENCED] = on_fenced,   [FRAME_REVOKE] = on_revoke,
-    [FRAME_WRITE] = on_access,    [FRAME_READ] = on_access,     [FRAME_NOTIFY] = on_notify,
-    [FRAME_REPLY] = on_reply,     [FRAME_CREDIT] = on_credit,   [FRAME_IDLE] = on_idle,
+    [FRAME_HELLO] = on_hello,  [FRAME_PROOF] = on_proof,     [FRAME_LOOKUP] = on_lookup,
+    [FRAME_GRANT] = on_grant,  [FRAME_CHANGED] = on_changed, [FRAME_RELEASE] = on_release,
+    [FRAME_FENCE] = on_fence,  [FRAME_FENCED] = on_fenced,   [FRAME_REVOKE] = on_revoke,
+    [FRAME_WRITE] = on_access, [FRAME_READ] = on_access,     [FRAME_NOTIFY] = on_notify,
+    [FRAME_REPLY] = on_reply,  [FRAME_CREDIT] = on_credit,   [FRAME_IDLE] = on_idle,
 };
 
 static size_t wire_size(const frame *frame) {

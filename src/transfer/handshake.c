@@ -230,8 +230,10 @@ int carpool_peer_connect(carpool_engine *engine, const char *address,
     if (status == 0 && !connection.local && forced != &tcp_transport)
         status = try_local(engine, &connection, deadline);
     if (status == 0 && !connection.local && forced && forced != &tcp_transport)
-        status = fail(ENOTSUP, "the transport \"%s\" cannot reach another machine or network "
-                               "namespace", forced->name);
+        status = fail(ENOTSUP,
+                      "the transport \"%s\" cannot reach another machine or network "
+                      "namespace",
+                      forced->name);
     if (status == 0)
         status = adopt(engine, &connection, forced, peer);
     fd_close(&connection.fd);

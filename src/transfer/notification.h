@@ -1,5 +1,5 @@
-/* Notifications. A sender spends credit, which comes back as the receiving program takes them; so an
- * engine whose program takes none holds up only further notifications. */
+/* Notifications. A sender spends credit, which comes back as the receiving program takes them; so
+ * an engine whose program takes none holds up only further notifications. */
 #pragma once
 
 #include "transfer/link.h"

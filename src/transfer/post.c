@@ -180,9 +180,9 @@ static int make_lane(const carpool_request *request, const carpool_layer *layer,
         status = check_view("local", &layer->local_blocks, layer->block_size, layer->local->size,
                             any ? &highest->local_offset : NULL, &made->local_stride);
     if (status == 0)
-        status =
-            check_view("remote", &layer->remote_blocks, layer->block_size, layer->remote->offer.size,
-                       any ? &highest->remote_offset : NULL, &made->remote_stride);
+        status = check_view("remote", &layer->remote_blocks, layer->block_size,
+                            layer->remote->offer.size, any ? &highest->remote_offset : NULL,
+                            &made->remote_stride);
     return status;
 }
 

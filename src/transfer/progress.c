@@ -111,10 +111,10 @@ int progress_start(carpool_engine *engine) {
     engine->epoll_fd = fd_keep_from_children(epoll_create1(EPOLL_CLOEXEC));
     engine->wake_fd = fd_keep_from_children(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
     fork_unlock();
-    int status = engine->epoll_fd < 0 || engine->wake_fd < 0 ||
-                         !watch_listeners(engine, EPOLL_CTL_ADD)
-                     ? fail_errno("cannot watch sockets")
-                     : thread_start(&engine->progress, "carpool-engine", serve, engine);
+    int status =
+        engine->epoll_fd < 0 || engine->wake_fd < 0 || !watch_listeners(engine, EPOLL_CTL_ADD)
+            ? fail_errno("cannot watch sockets")
+            : thread_start(&engine->progress, "carpool-engine", serve, engine);
     if (status < 0) {
         close_fds(engine);
         return status;

@@ -130,8 +130,7 @@ static int ask(carpool_peer *peer, const char *name, instant deadline, carpool_r
         return fail_no_memory();
     remote->listed = true;
     LIST_INSERT_HEAD(&peer->remote_list, remote, link);
-    link_send(peer,
-              (frame_header){.kind = FRAME_LOOKUP, .size = strlen(name), .grant = remote->id},
+    link_send(peer, (frame_header){.kind = FRAME_LOOKUP, .size = strlen(name), .grant = remote->id},
               name);
     deadline = MAX(deadline, clock_now() + LEAST_PATIENCE);
     int status = 0;

@@ -1,5 +1,5 @@
-/* The secret that engines share. White space around it and a byte order mark do not count, so a copy
- * made with any editor still matches. */
+/* The secret that engines share. White space around it and a byte order mark do not count, so a
+ * copy made with any editor still matches. */
 #include "base/error.h"
 #include "base/file.h"
 #include "base/settings.h"

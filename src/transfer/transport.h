@@ -20,7 +20,8 @@ typedef struct chunk {
 typedef struct transport {
     const char *name;
 
-    /* Prepares a remote from its offer and fds. -ENOTSUP or -EPERM: this transport cannot serve it. */
+    /* Prepares a remote from its offer and fds. -ENOTSUP or -EPERM: this transport cannot serve it.
+     */
     int (*attach)(carpool_remote *remote);
     void (*detach)(carpool_remote *remote); /* may be NULL */
 

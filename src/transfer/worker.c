@@ -1,7 +1,8 @@
 /* The threads that copy for the mapped and copy transports. They start when first needed. */
 #include "transfer/request.h"
 
-/* Large enough to hide the lock, and small enough that a fence or a cancel waits for microseconds. */
+/* Large enough to hide the lock, and small enough that a fence or a cancel waits for microseconds.
+ */
 #define CHUNK_BYTES (512 * KIB)
 
 #define GATE_REFUSED 1
@@ -61,8 +62,8 @@ void workers_summon(carpool_request *request) {
     /* Requests that wait behind another should not leave threads idle. */
     if (TAILQ_FIRST(&engine->work) != request)
         wanted = engine->thread_limit;
-    while (engine->worker_count < wanted &&
-           thread_start(&engine->workers[engine->worker_count], "carpool-copy", work, engine) == 0) {
+    while (engine->worker_count < wanted && thread_start(&engine->workers[engine->worker_count],
+                                                         "carpool-copy", work, engine) == 0) {
         engine->worker_count++;
         engine->references++;
     }

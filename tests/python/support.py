@@ -68,7 +68,7 @@ class Child:
         return self.finish()
 
     def become(self, uid, groups=()):
-        self("import ctypes, hashlib, mmap")  # Python itself may be out of that user's reach
+        self("import ctypes, zlib")  # Python itself may be out of that user's reach
         self(f"os.setgroups({list(groups)}); os.setgid({uid}); os.setuid({uid})")
         return self
 

@@ -14,8 +14,10 @@
 static const struct {
     const char *name;
     int (*run)(json_t *rows);
-} suites[] = {
-    {"blocks", suite_blocks}, {"small", suite_small}, {"attach", suite_attach}, {"load", suite_load}};
+} suites[] = {{"blocks", suite_blocks},
+              {"small", suite_small},
+              {"attach", suite_attach},
+              {"load", suite_load}};
 
 static uint64_t pattern_word(uint64_t index) {
     return (index + 1) * 0x9e3779b97f4a7c15;
@@ -60,7 +62,8 @@ static double processor_seconds_of(const trial *trial) {
     return processor_seconds(0) + (trial->helper ? processor_seconds(trial->helper) : 0);
 }
 
-static int measure(const trial *trial, const contender *contender, double *wall, double *processor) {
+static int measure(const trial *trial, const contender *contender, double *wall,
+                   double *processor) {
     int status = trial->prepare ? trial->prepare(trial->context) : 0;
     if (status < 0)
         return status;
@@ -90,7 +93,8 @@ int trial_run(const trial *trial, json_t *rows) {
     for (unsigned round = 0; round < rounds; round++) {
         for (unsigned turn = 0; turn < count; turn++) {
             unsigned i = (round + turn) % count;
-            int status = measure(trial, &trial->contenders[i], &wall[i][round], &processor[i][round]);
+            int status =
+                measure(trial, &trial->contenders[i], &wall[i][round], &processor[i][round]);
             if (status < 0)
                 return fail_while(status, "%s, %s", trial->work, trial->contenders[i].name);
         }

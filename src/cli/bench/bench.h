@@ -21,8 +21,8 @@ typedef struct trial {
     unsigned rounds;
     pid_t helper; /* if not 0, its processor time counts too */
     void *context;
-    int (*prepare)(void *context); /* not timed; may be NULL */
-    int (*verify)(void *context);  /* not timed */
+    int (*prepare)(void *context);        /* not timed; may be NULL */
+    int (*verify)(void *context);         /* not timed */
     contender contenders[MAX_CONTENDERS]; /* Carpool, and then what it is compared with */
 } trial;
 

@@ -15,14 +15,16 @@ enum order {
 
 static int verify(const char *memory, const uint64_t *to_ids, const uint64_t *from_ids) {
     for (size_t i = 0; i < BLOCKS_MOVED; i++)
-        if (!pattern_holds(memory + to_ids[i] * BLOCK_SIZE, BLOCK_SIZE, from_ids[i] * BLOCK_SIZE / 8))
+        if (!pattern_holds(memory + to_ids[i] * BLOCK_SIZE, BLOCK_SIZE,
+                           from_ids[i] * BLOCK_SIZE / 8))
             return fail(EIO, "block %zu arrived damaged", i);
     return 0;
 }
 
 static int set_up_child(pair *pair) {
-    int status = pair->pooled ? carpool_segment_create(bench_name(), REGION_SIZE, NULL, &pair->segment)
-                              : ordinary_map(REGION_SIZE, &pair->memory);
+    int status = pair->pooled
+                     ? carpool_segment_create(bench_name(), REGION_SIZE, NULL, &pair->segment)
+                     : ordinary_map(REGION_SIZE, &pair->memory);
     if (status == 0 && pair->pooled) {
         pair->memory = carpool_segment_address(pair->segment);
         status = carpool_segment_publish(pair->segment, true);

@@ -77,11 +77,12 @@ static int verify_attach(void *context) {
 
 int suite_attach(json_t *rows) {
     job job = {.fd = memfd_create("carpool-bench", MFD_CLOEXEC)};
-    trial trial = {.work = "attach 1 GiB, read every page",
-                   .rounds = 15,
-                   .context = &job,
-                   .verify = verify_attach,
-                   .contenders = {{"carpool", attach_by_carpool}, {"shared memory", attach_plainly}}};
+    trial trial = {
+        .work = "attach 1 GiB, read every page",
+        .rounds = 15,
+        .context = &job,
+        .verify = verify_attach,
+        .contenders = {{"carpool", attach_by_carpool}, {"shared memory", attach_plainly}}};
     int status = job.fd < 0 ? fail_errno("cannot make shared memory") : write_pattern(job.fd);
     if (status == 0)
         status = carpool_segment_create(bench_name(), SIZE, NULL, &job.segment);

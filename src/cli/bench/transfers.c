@@ -26,7 +26,8 @@ static void shuffle(uint64_t *ids) {
     }
 }
 
-/* New blocks each run: so they are cold, and what an earlier run left cannot pass for this one's. */
+/* New blocks each run: so they are cold, and what an earlier run left cannot pass for this one's.
+ */
 static int plan_blocks(void *context) {
     const job *job = context;
     shuffle(job->pair.plan->local_ids);
@@ -63,7 +64,8 @@ static int bare_step(void *context, size_t step) {
     char *theirs = pair->pooled ? carpool_segment_address(pair->segment) : pair->plan->child_memory;
     struct iovec local[BLOCKS_PER_STEP], remote[BLOCKS_PER_STEP];
     for (size_t i = 0, at = step * BLOCKS_PER_STEP; i < BLOCKS_PER_STEP; i++, at++) {
-        local[i] = (struct iovec){pair->memory + pair->plan->local_ids[at] * BLOCK_SIZE, BLOCK_SIZE};
+        local[i] =
+            (struct iovec){pair->memory + pair->plan->local_ids[at] * BLOCK_SIZE, BLOCK_SIZE};
         remote[i] = (struct iovec){theirs + pair->plan->remote_ids[at] * BLOCK_SIZE, BLOCK_SIZE};
         if (pair->pooled)
             copy_streaming((job->write ? remote : local)[i].iov_base,
@@ -92,14 +94,15 @@ static int try_blocks(job *job, json_t *rows) {
         text_format(bare, sizeof bare, "process_vm_%sv", job->write ? "write" : "read");
     /* Where the kernel refuses Carpool its copy, it would refuse the bare one too. */
     bool possible = job->pair.pooled || strcmp(transport, "copy") == 0;
-    trial trial = {.work = work,
-                   .bytes = BLOCKS_MOVED * BLOCK_SIZE,
-                   .rounds = 21,
-                   .helper = job->pair.child,
-                   .context = job,
-                   .prepare = plan_blocks,
-                   .verify = verify_blocks,
-                   .contenders = {{ours, blocks_by_carpool}, {possible ? bare : NULL, blocks_bare}}};
+    trial trial = {
+        .work = work,
+        .bytes = BLOCKS_MOVED * BLOCK_SIZE,
+        .rounds = 21,
+        .helper = job->pair.child,
+        .context = job,
+        .prepare = plan_blocks,
+        .verify = verify_blocks,
+        .contenders = {{ours, blocks_by_carpool}, {possible ? bare : NULL, blocks_bare}}};
     int status = pair_fill_source(&job->pair, job->write);
     return status < 0 ? status : trial_run(&trial, rows);
 }

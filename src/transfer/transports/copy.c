@@ -27,7 +27,8 @@ static int attach(carpool_remote *remote) {
     if (status < 0)
         return status;
     uint64_t word = 0;
-    struct iovec local = {&word, sizeof word}, probe = remote_part(remote->offer.probe, sizeof word);
+    struct iovec local = {&word, sizeof word},
+                 probe = remote_part(remote->offer.probe, sizeof word);
     if (process_vm_readv(pid, &local, 1, &probe, 1, 0) >= 0 &&
         process_vm_writev(pid, &local, 1, &probe, 1, 0) >= 0)
         return 0;

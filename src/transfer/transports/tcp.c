@@ -1,5 +1,6 @@
-/* Bytes travel in frames on the link, and the region's owner checks each access. Registered memory is
- * touched only under the engine's lock, so a request or a grant can end between any two frames. */
+/* Bytes travel in frames on the link, and the region's owner checks each access. Registered memory
+ * is touched only under the engine's lock, so a request or a grant can end between any two frames.
+ */
 #include "transfer/request.h"
 
 #include <errno.h>

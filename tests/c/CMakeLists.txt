@@ -1,0 +1,16 @@
+pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
+
+file(GLOB sources CONFIGURE_DEPENDS test_*.c)
+foreach(source IN LISTS sources)
+  cmake_path(GET source STEM name)
+  add_executable(${name} ${source} support.c)
+  target_compile_definitions(${name} PRIVATE CARPOOL_COMMAND="$<TARGET_FILE:carpool_command>")
+  target_link_libraries(${name} PRIVATE carpool_loader PkgConfig::cmocka)
+  add_dependencies(${name} carpool_command)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 240)
+endforeach()
+
+add_executable(check_copy check_copy.c)
+target_link_libraries(check_copy PRIVATE carpool_base)
+add_test(NAME check_copy COMMAND check_copy)
