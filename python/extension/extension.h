@@ -6,6 +6,8 @@
 
 #include "base/private.h"
 
+#include <string.h>
+
 /* The first parameter of every function, which none needs. */
 #define MODULE PyObject *Py_UNUSED(module)
 

@@ -1,0 +1,112 @@
+"""Measures Carpool beside other tools and the machine's limits. Exits with 1 if a target is missed."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import segments
+import transfers
+from harness import OURS, Footprint, Result
+
+SUITES = ("blocks", "small", "attach", "load", "workers", "idle")
+
+
+@contextmanager
+def own_daemon() -> Iterator[int]:
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["CARPOOL_SOCKET"] = f"{folder}/socket"
+        command = [sys.executable, "-m", "carpool", "daemon"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE) as daemon:
+            daemon.stderr.readline()
+            try:
+                yield daemon.pid
+            finally:
+                daemon.terminate()
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in (("s", 1), ("ms", 1e3), ("µs", 1e6)):
+        if seconds * scale >= 1:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds * 1e9:.3g} ns"
+
+
+def show(result: Result | Footprint) -> bool:
+    """Gives whether its targets are met."""
+    if isinstance(result, Footprint):
+        met = result.limit is None or result.value <= result.limit
+        target = (
+            ""
+            if result.limit is None
+            else f" (at most {result.limit}: {'met' if met else 'MISSED'})"
+        )
+        print(f"{result.what}: {result.value:.2f} {result.unit}{target}", flush=True)
+        return met
+    print(f"{result.work:<42}{'time':>9}{'CPU':>10}{'GB/s':>7}  Carpool's speed, relative")
+    for name in result.samples:
+        seconds, target = result.seconds(name), result.targets.get(name)
+        rate = f"{result.size / seconds / 1e9:.1f}" if result.size else "-"
+        line = (
+            f"  {name:<40}{duration(seconds):>9}{duration(result.cpu_seconds(name)):>10}{rate:>7}"
+        )
+        line += "" if name == OURS else f"  {result.speedup(name):.2f}"
+        if target:
+            line += f" (at least {target}: {'met' if result.speedup(name) >= target else 'MISSED'})"
+        print(line, flush=True)
+    return all(result.speedup(name) >= target for name, target in result.targets.items())
+
+
+def draw(results: list[Result], path: Path) -> None:
+    import matplotlib
+
+    matplotlib.use("agg")
+    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "carpool", "font.size": 9})
+    from matplotlib import pyplot
+
+    size = (7.5, 1.05 * len(results))
+    figure, axes = pyplot.subplots(len(results), squeeze=False, figsize=size, layout="constrained")
+    for result, (axis,) in zip(results, axes, strict=True):
+        names = list(result.samples)
+        times = [result.seconds(name) for name in names]
+        colors = ["#1769aa" if name == OURS else "#b0b7bf" for name in names]
+        axis.bar_label(axis.barh(names, times, color=colors), list(map(duration, times)), padding=3)
+        axis.set_title(result.work, loc="left", fontsize=9, fontweight="bold")
+        axis.set(xticks=[], xlim=(0, max(times) * 1.15))
+        axis.invert_yaxis()
+        axis.tick_params(left=False)
+        axis.spines[:].set_visible(False)
+    figure.supxlabel("Median time; shorter is better", fontsize=9)
+    figure.savefig(path, metadata={"Date": None})
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"{', '.join(SUITES)} (default: all)"
+    )
+    parser.add_argument(
+        "--chart", type=Path, metavar="FILE", help="draw the times, as .svg or .png"
+    )
+    arguments = parser.parse_args()
+    if unknown := set(arguments.suites) - set(SUITES):
+        parser.error(f"there is no suite {unknown.pop()!r}")
+    os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
+    timed, met = [], True
+    with own_daemon() as daemon_pid:
+        for suite in arguments.suites or SUITES:
+            run = getattr(transfers, suite, None) or getattr(segments, suite)
+            for result in run(daemon_pid) if suite == "idle" else run():
+                met &= show(result)
+                timed += [result] if isinstance(result, Result) else []
+    if arguments.chart and timed:
+        draw(timed, arguments.chart)
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
