@@ -1,4 +1,4 @@
-"""Measures Carpool beside other tools and the machine's limits. Exits with 1 if a target is missed."""
+"""Measures Carpool beside other tools and the machine's limits. Fails if a target is missed."""
 
 import argparse
 import os

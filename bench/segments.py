@@ -36,7 +36,7 @@ def save_checkpoint(folder: str) -> Path:
 
 
 def attach() -> Iterator[Result]:
-    """Each contender gives the sum of a word from every page, and what to release after the timing."""
+    """Each contender gives the sum of a word from every page, and what to release afterwards."""
     import torch  # only for PyTorch does safetensors map its file rather than copy from it
 
     def by_carpool() -> tuple[int, Any]:
@@ -105,8 +105,8 @@ def memory_of(pid: int, *fields: str) -> float:
 
 
 class Worker:
-    """The weights are converted to bfloat16 as they load, as is usual in serving. So a worker without
-    Carpool has its own copy, rather than a mapping of the checkpoint."""
+    """The weights are converted to bfloat16 as they load, as is usual in serving. So a worker
+    without Carpool has its own copy, rather than a mapping of the checkpoint."""
 
     def __init__(self, folder: str) -> None:
         import torch

@@ -274,7 +274,9 @@ typedef struct carpool_layer {
 
 typedef struct carpool_request_options {
     size_t struct_size;
-    const void *notify; /* if not NULL, sent to the peer once every byte is applied */
+    /* If not NULL, sent to the peer once every byte is applied. It cannot be called back, so it may
+     * arrive although the request is cancelled or passes its deadline just then. */
+    const void *notify;
     size_t notify_size;
     double deadline; /* seconds from now; default 60, or CARPOOL_FOREVER */
 } carpool_request_options;

@@ -1,4 +1,4 @@
-"""Loads a model once. One process runs the prompt and hands its KV cache to another, which goes on."""
+"""Loads a model once. One process runs the prompt, and hands its KV cache to another to go on."""
 
 import argparse
 import multiprocessing
@@ -20,9 +20,9 @@ from gpt2 import Config
 
 MODEL = "distilbert/distilgpt2"
 PROMPT = (
-    "Every morning, thousands of people in the valley drive to the same few offices, along the same "
-    "road, at the same hour, each of them alone in a car with four empty seats. The road was built "
-    "for half as many. For years the city planned to widen it, and for years there was no money. "
+    "Every morning, thousands of people in the valley drive to the same few offices, along the "
+    "same road, at the same hour, each of them alone in a car with four empty seats. The road was "
+    "built for half as many. For years the city planned to widen it, but there was no money. "
     "Then a small group of neighbors began to share their rides. They kept a list on a kitchen "
     "wall, took turns at the wheel, and split the cost of the fuel. Within a year, the"
 )
@@ -83,8 +83,8 @@ def run(job: workers.Job, tokenizer: Tokenizer) -> bool:
         f"Memory saved:   {mapped - paid:.0f} MiB (two workers use {mapped:.0f} MiB of weights, "
         f"and take {paid:.0f} MiB)\n"
         f"Transport:      {sent['transport']}\n"
-        f"Transfer rate:  {sent['size'] / sent['seconds'] / 1e9:.1f} GB/s ({sent['blocks']} blocks, "
-        f"{sent['size'] / MIB:.1f} MiB, in {sent['seconds'] * 1e3:.2f} ms)\n"
+        f"Transfer rate:  {sent['size'] / sent['seconds'] / 1e9:.1f} GB/s "
+        f"({sent['blocks']} blocks, {sent['size'] / MIB:.1f} MiB, in {sent['seconds'] * 1e3:.2f} ms)\n"
         f"Tokens:         all {len(new)} match one process doing it all"
         if same
         else "The tokens DIFFER from those of one process doing it all."
@@ -103,14 +103,12 @@ def main() -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the segment is removed
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")  # idle BLAS threads would spin
 
-    folder = arguments.model or fetch_model()
+    source, folder = arguments.model or MODEL, arguments.model or fetch_model()
     job, tokenizer = make_job(folder, arguments.prompt, arguments.tokens)
     began = time.perf_counter()
     with carpool.load(job.segment, folder) as weights:
         seconds = time.perf_counter() - began
-        print(
-            f"Loaded {arguments.model or MODEL} once: {weights.size / MIB:.0f} MiB in {seconds:.2f} s"
-        )
+        print(f"Loaded {source} once: {weights.size / MIB:.0f} MiB in {seconds:.2f} s")
     try:
         return 0 if run(job, tokenizer) else 1
     finally:

@@ -132,8 +132,8 @@ def _publish(draft: _native.Handle, build: Callable[[], Module]) -> Module:
 
 
 def _register_classes(module: torch.nn.Module) -> None:
-    """Unpickling runs no constructor. That of a transformers model also registers its class, without
-    which it gives no hidden states or attentions; so it is run on a spare object."""
+    """Unpickling runs no constructor. That of a transformers model also registers its class,
+    without which it gives no hidden states or attentions; so it is run on a spare object."""
     base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
     for part in module.modules():
         if base and isinstance(part, base):

@@ -32,7 +32,9 @@ static bool refuse(const char *what, Py_ssize_t width) {
 static bool allocate(Py_ssize_t count, Py_ssize_t width, uint64_t **numbers, size_t *rows) {
     *numbers = PyMem_Calloc((size_t)count + 1, (size_t)width * sizeof **numbers);
     *rows = (size_t)count;
-    return *numbers || PyErr_NoMemory();
+    if (!*numbers)
+        PyErr_NoMemory();
+    return *numbers != NULL;
 }
 
 static bool read_array(const Py_buffer *array, const char *what, Py_ssize_t width,

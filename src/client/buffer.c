@@ -13,7 +13,7 @@ int carpool_buffer_alloc(uint64_t size, const carpool_buffer_options *given,
         status = device_find(options.device, &device);
     if (status == 0)
         status = hold_create(&call.hold);
-    if (status < 0)
+    if (status != 0)
         return status;
     text_copy(call.request.device, UUID_CAPACITY, device->uuid);
     status = connection_call(&call, options.timeout);

@@ -10,6 +10,7 @@
 
 #define DEFAULT_PATIENCE 10.0
 #define RELEASE_PATIENCE SECOND
+#define MAX_UNANSWERED 32 /* the daemon drops a tenant whose socket has no room for a reply */
 
 /* Holds join and leave the list under both `lock` and fork_lock(), so either is enough to walk it.
  */
@@ -20,6 +21,7 @@ static SLIST_HEAD(, hold) unreleased; /* under fork_lock() */
 static pthread_mutex_t lock = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
 static int daemon_fd = -1;
 static uint64_t sequence;
+static unsigned unanswered;
 
 static void reset_in_child(void) {
     memcpy(&lock, &(pthread_mutex_t[]){PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP}, sizeof lock);
@@ -27,8 +29,10 @@ static void reset_in_child(void) {
     SLIST_INIT(&unreleased);
     hold *each = NULL, *next = NULL;
     LIST_FOREACH_SAFE(each, &connection_holds, link, next) {
-        if (each->kind == HOLD_ATTACHMENT && !each->released)
+        if (each->inherited && !each->released) {
+            hold_forget_regions(each);
             continue;
+        }
         LIST_REMOVE(each, link);
         each->listed = false;
         each->orphaned = true;
@@ -47,11 +51,31 @@ static int not_answering(int status) {
                                 : status;
 }
 
+static int receive_next(call *call, instant deadline) {
+    fd_list_close(&call->reply_fds);
+    int status = wait_for_fd(daemon_fd, POLLIN, deadline);
+    if (status < 0)
+        return not_answering(status);
+    memset(&call->reply, 0, sizeof call->reply);
+    ssize_t size = socket_receive(daemon_fd, &call->reply, sizeof call->reply, &call->reply_fds);
+    if (size <= 0)
+        return size == -EAGAIN ? 0 : lost();
+    unanswered--;
+    return 0;
+}
+
 static int send_request(call *call, instant deadline) {
+    while (unanswered >= MAX_UNANSWERED) {
+        int status = receive_next(call, deadline);
+        fd_list_close(&call->reply_fds);
+        if (status < 0)
+            return status;
+    }
     call->request.sequence = ++sequence;
     for (;;) {
         ssize_t sent =
             socket_send(daemon_fd, &call->request, sizeof call->request, &call->request_fds);
+        unanswered += sent > 0;
         if (sent != -EAGAIN)
             return sent < 0 ? lost() : 0;
         int status = wait_for_fd(daemon_fd, POLLOUT, deadline);
@@ -61,18 +85,10 @@ static int send_request(call *call, instant deadline) {
 }
 
 static int receive_reply(call *call, instant deadline) {
-    do {
-        fd_list_close(&call->reply_fds);
-        int status = wait_for_fd(daemon_fd, POLLIN, deadline);
-        if (status < 0)
-            return not_answering(status);
-        memset(&call->reply, 0, sizeof call->reply);
-        ssize_t size =
-            socket_receive(daemon_fd, &call->reply, sizeof call->reply, &call->reply_fds);
-        if (size <= 0 && size != -EAGAIN)
-            return lost();
-    } while (call->reply.sequence != call->request.sequence);
-    return 0;
+    int status = 0;
+    while (status == 0 && call->reply.sequence != call->request.sequence)
+        status = receive_next(call, deadline);
+    return status;
 }
 
 /* One request and its reply, whose verdict is the result. */
@@ -120,6 +136,7 @@ static int reconnect(bool may_start, instant deadline) {
     if (fd < 0)
         return fd;
     daemon_fd = fd;
+    unanswered = 0;
     call hello = {.request = {.operation = DAEMON_HELLO, .version = DAEMON_PROTOCOL_VERSION}};
     text_copy(hello.request.name, JOB_CAPACITY, program_invocation_short_name);
     int status = exchange(&hello, deadline);
@@ -229,7 +246,7 @@ int connection_call(call *call, double timeout) {
         return not_answering(status);
     call->request.hold = call->hold ? call->hold->id : 0;
     status = exchange_reconnecting(call, deadline);
-    bool answered = call->reply.sequence == sequence;
+    bool answered = unanswered == 0;
     if (call->hold)
         status = update_hold(call->hold, &call->reply, status);
     if (status < 0)

@@ -38,6 +38,7 @@ int hold_map(hold *hold, extent_handle extent, carpool_access access) {
     fork_lock();
     if (attachment)
         fd_leave_to_children(extent.fd);
+    hold->inherited = attachment;
     hold->extent = extent;
     hold->address = address;
     hold->access = access;
@@ -78,8 +79,9 @@ hold *hold_pin_range(const void *address, uint64_t size) {
     fork_lock();
     LIST_FOREACH(found, &connection_holds, link) {
         uintptr_t start = (uintptr_t)found->address;
-        if (start && !found->released && (uintptr_t)address >= start &&
-            range_fits((uintptr_t)address - start, size, found->size)) {
+        uintptr_t offset = (uintptr_t)address - start;
+        if (start && !found->released && offset < MAX(found->size, 1) &&
+            range_fits(offset, size, found->size)) {
             found->references++;
             found->regions++;
             found->exported = true;
@@ -97,4 +99,14 @@ void hold_unpin(hold *hold) {
     hold->regions--;
     fork_unlock();
     hold_drop(hold);
+}
+
+void hold_forget_regions(hold *hold) {
+    hold->references -= hold->regions;
+    hold->regions = 0;
+    if (hold->references)
+        return;
+    unmap(hold);
+    LIST_REMOVE(hold, link);
+    free(hold);
 }

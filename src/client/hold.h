@@ -11,9 +11,10 @@ typedef struct hold {
     uint64_t id;
     LIST_ENTRY(hold) link;
     SLIST_ENTRY(hold) release_link;
-    bool listed;   /* the daemon may know of it */
-    bool released; /* it has no users, but the daemon has not been told */
-    bool orphaned; /* it stayed with the parent of this process */
+    bool listed;    /* the daemon may know of it */
+    bool released;  /* it has no users, but the daemon has not been told */
+    bool orphaned;  /* it stayed with the parent of this process */
+    bool inherited; /* its mapping and handle pass to children */
     unsigned references;
 
     /* What a declaration repeats. */
@@ -45,3 +46,6 @@ void hold_drop(hold *hold);
 /* For a region: references the hold that maps all of a range, or gives NULL. */
 hold *hold_pin_range(const void *address, uint64_t size);
 void hold_unpin(hold *hold);
+
+/* For a forked child, whose copies of regions are never deregistered. May free the hold. */
+void hold_forget_regions(hold *hold);

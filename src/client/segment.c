@@ -240,8 +240,11 @@ static int seal(hold *hold) {
 
 /* Lets children inherit what was a draft. */
 static void open_to_children(hold *hold) {
+    fork_lock();
     fd_leave_to_children(hold->extent.fd);
     hold->device->inherit(hold->address, device_extent_size(hold->device, hold->size));
+    hold->inherited = true;
+    fork_unlock();
 }
 
 int carpool_segment_publish(carpool_segment *draft, bool writable) {

@@ -102,10 +102,17 @@ static int attach(exchange *exchange, tenant_hold *hold, const segment *segment)
     return 0;
 }
 
-static int check_may_publish(const tenant *tenant, const tenant_hold *hold) {
-    const segment *segment = &hold->name->segments[hold->pool->index];
+static int check_namespace(const tenant *tenant, const tenant_hold *hold) {
     if (!may_create_in(&tenant->who, hold->name->name_space))
         return fail(EACCES, "the namespace %s is another user's", hold->name->name_space);
+    return 0;
+}
+
+static int check_may_publish(const tenant *tenant, const tenant_hold *hold) {
+    const segment *segment = &hold->name->segments[hold->pool->index];
+    int status = check_namespace(tenant, hold);
+    if (status < 0)
+        return status;
     if (segment->extent && !hold->replace)
         return fail(EEXIST, "it exists already; remove or replace it");
     if (segment->extent && !may_remove(&tenant->who, segment))
@@ -196,6 +203,16 @@ int serve_abandon(exchange *exchange, tenant_hold *hold) {
     return 0;
 }
 
+/* The daemon reopens a draft's handle with its own rights, so it must not be just any file. */
+static int check_declared_draft(const exchange *exchange, const tenant_hold *hold) {
+    const device *device = hold->pool->device;
+    const fd_list *fds = &exchange->request_fds;
+    if (fds->count &&
+        !device->is_genuine(&(extent_handle){.fd = fds->fds[0]}, exchange->request.size))
+        return fail(EINVAL, "a declared draft is not pool memory");
+    return check_namespace(exchange->tenant, hold);
+}
+
 int serve_declare(exchange *exchange, tenant_hold *hold) {
     const daemon_request *request = &exchange->request;
     ledger *ledger = &exchange->tenant->state->ledger;
@@ -205,6 +222,8 @@ int serve_declare(exchange *exchange, tenant_hold *hold) {
     int status = find_pool(exchange, &hold->pool);
     if (status == 0 && kind != HOLD_BUFFER)
         status = acquire_name(exchange, &hold->name);
+    if (status == 0 && kind == HOLD_DRAFT)
+        status = check_declared_draft(exchange, hold);
     extent *extent = NULL;
     if (status == 0 && request->extent)
         status = ledger_adopt(ledger, hold->pool, request->extent, request->size, &extent);

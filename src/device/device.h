@@ -30,6 +30,8 @@ typedef struct device {
     int (*export)(const extent_handle *extent, bool writable, pid_t importer, extent_handle *copy);
     void (*release)(extent_handle *extent);
     bool (*is_sealed)(const extent_handle *extent);
+    /* Whether a handle from a tenant is an extent of this size, which that tenant could write. */
+    bool (*is_genuine)(const extent_handle *extent, uint64_t size);
 
     /* Maps part of an extent, at any offset. Only an `inherited` mapping survives a fork. */
     int (*map)(const extent_handle *extent, uint64_t offset, uint64_t size, carpool_access access,

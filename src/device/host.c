@@ -42,14 +42,14 @@ static int host_create(uint64_t size, extent_handle *extent) {
 static int host_export(const extent_handle *extent, bool writable, pid_t importer,
                        extent_handle *copy) {
     (void)importer;
-    char path[32];
-    text_format(path, sizeof path, "/proc/self/fd/%d", extent->fd);
+    char path[48]; /* /proc/self has no fds once the main thread has exited */
+    text_format(path, sizeof path, "/proc/thread-self/fd/%d", extent->fd);
     fork_lock();
     int fd = writable ? fcntl(extent->fd, F_DUPFD_CLOEXEC, 0) : open(path, O_RDONLY | O_CLOEXEC);
     fd = fd < 0 ? fail_errno("cannot reopen shared memory as %s", path) : fd_keep_from_children(fd);
     fork_unlock();
     if (fd < 0)
-        return fd;
+        return fd == -ENOENT ? -EIO : fd; /* callers take ENOENT to be about a name */
     *copy = (extent_handle){.fd = fd};
     return 0;
 }
@@ -61,6 +61,10 @@ static void host_release(extent_handle *extent) {
 static bool host_is_sealed(const extent_handle *extent) {
     int seals = fcntl(extent->fd, F_GET_SEALS);
     return seals >= 0 && (seals & F_SEAL_WRITE);
+}
+
+static bool host_is_genuine(const extent_handle *extent, uint64_t size) {
+    return memfd_holds(extent->fd, size) && (fcntl(extent->fd, F_GETFL) & O_ACCMODE) == O_RDWR;
 }
 
 static int map_at(void *address, uint64_t size, int fd, uint64_t offset, carpool_access access,
@@ -193,6 +197,7 @@ const device host_device = {
     .export = host_export,
     .release = host_release,
     .is_sealed = host_is_sealed,
+    .is_genuine = host_is_genuine,
     .map = host_map,
     .unmap = host_unmap,
     .back = host_back,

@@ -121,7 +121,7 @@ static int read_index(checkpoint *checkpoint, const checkpoint_file *file) {
 static int open_by_kind(checkpoint *checkpoint, const char *path) {
     checkpoint_file *file = NULL;
     int status = open_file(checkpoint, path, &file);
-    if (status < 0)
+    if (status != 0)
         return status;
     if (strstr(path, ".safetensors.index.") && text_ends_with(path, ".json"))
         return read_index(checkpoint, file);

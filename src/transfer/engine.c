@@ -36,12 +36,17 @@ static bool do_noted_work(carpool_engine *engine) {
     return request || peer || region;
 }
 
-void engine_unlock(carpool_engine *engine) {
+/* Gives whether anything refers to the engine. */
+static bool release_lock(carpool_engine *engine) {
     while (do_noted_work(engine))
         continue;
-    bool unused = engine->references == 0;
+    bool used = engine->references != 0;
     pthread_mutex_unlock(&engine->lock);
-    if (!unused)
+    return used;
+}
+
+void engine_unlock(carpool_engine *engine) {
+    if (release_lock(engine))
         return;
     pthread_mutex_destroy(&engine->lock);
     sodium_memzero(engine->key, sizeof engine->key);
@@ -66,14 +71,14 @@ int engine_wait(carpool_engine *engine, bell *bell, instant deadline) {
     if (clock_now() >= deadline)
         return -ETIMEDOUT; /* even if the bell never stops ringing */
     uint32_t seen = bell_read(bell);
-    engine_unlock(engine);
+    release_lock(engine);
     int status = bell_wait(bell, seen, deadline);
     engine_lock(engine);
     return status;
 }
 
 int engine_backoff(carpool_engine *engine, unsigned *round, instant deadline) {
-    engine_unlock(engine);
+    release_lock(engine);
     int status = wait_backoff(round, deadline);
     engine_lock(engine);
     return status;
@@ -184,7 +189,7 @@ static int await_links(carpool_engine *engine, instant deadline) {
 }
 
 static void join(carpool_engine *engine, pthread_t thread) {
-    engine_unlock(engine);
+    release_lock(engine);
     pthread_join(thread, NULL);
     engine_lock(engine);
 }
@@ -204,7 +209,7 @@ int carpool_engine_shutdown(carpool_engine *engine, double timeout) {
         progress_wake(engine);
         join(engine, engine->progress);
     }
-    engine_unlock(engine);
+    release_lock(engine);
     return status < 0 ? fail_while(status, "cannot close the engine") : 0;
 }
 

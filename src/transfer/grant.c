@@ -139,8 +139,10 @@ void grant_fence(grant *grant) {
 
 bool on_fenced(carpool_peer *peer, frame *frame) {
     grant *grant = grant_find(peer, frame->header.grant);
-    if (grant && grant->unconfirmed)
+    if (grant && grant->unconfirmed) {
         grant->unconfirmed--;
+        grant->silent = false;
+    }
     return true;
 }
 

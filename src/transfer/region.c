@@ -122,16 +122,19 @@ static bool is_for(const grant *grant, const carpool_peer *peer) {
 }
 
 static int await_copies(carpool_region *region, const carpool_peer *peer, instant deadline) {
-    instant courtesy_ends = MIN(deadline, clock_now() + COURTESY);
+    instant began = clock_now();
     for (unsigned round = 0;;) {
-        const grant *each = NULL, *busy = NULL;
-        bool unheard = false; /* a peer that missed an earlier notice is not waited for again */
+        grant *each = NULL, *busy = NULL;
+        bool unheard = false;
+        instant waited = clock_now() - began;
         LIST_FOREACH(each, &region->grants, region_link) {
-            if (is_for(each, peer) && !gate_is_drained(each->gate))
-                busy = each;
-            unheard |= is_for(each, peer) && each->unconfirmed == 1;
+            if (!is_for(each, peer))
+                continue;
+            busy = gate_is_drained(each->gate) ? busy : each;
+            each->silent |= each->unconfirmed && waited >= COURTESY;
+            unheard |= each->unconfirmed && !each->silent;
         }
-        if (!busy && (!unheard || clock_now() >= courtesy_ends))
+        if (!busy && (!unheard || clock_now() >= deadline))
             return 0;
         if (busy && clock_now() >= deadline)
             return fail_mid_copy(busy->peer);

@@ -33,6 +33,7 @@ typedef struct grant {
     gate *gate; /* shared with a peer that may copy by itself; else `own_gate` */
     gate own_gate;
     unsigned unconfirmed; /* fences and revocations that the peer has not answered */
+    bool silent;          /* it let a wait for that run out, so it is not waited for again */
 } grant;
 
 struct carpool_remote {

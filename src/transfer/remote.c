@@ -183,7 +183,7 @@ int carpool_remote_open(carpool_peer *peer, const char *name, double timeout,
     engine_lock(peer->engine);
     status = look_up(peer, name, deadline_after(timeout), &remote);
     engine_unlock(peer->engine);
-    if (status < 0)
+    if (status != 0)
         return fail_while(status, "cannot open the region \"%s\" of %s", name, peer->address);
     populate(remote);
     *opened = remote;

@@ -50,6 +50,7 @@ static void close_part(pair *pair, uint64_t part) {
     if (part == 2) {
         OK(carpool_region_close(pair->mine));
         free(pair->memory);
+        pair->memory = NULL;
     }
     if (part == 3)
         OK(carpool_region_close(pair->exposed));

@@ -192,12 +192,8 @@ def test_another_network_namespace_is_reached_by_tcp(spawn):
     far("None")
     assert near(f"os.system('ip link add near type veth peer name far netns {far.pid}')") == 0
     for child, name, number in [(near, "near", 1), (far, "far", 2)]:
-        assert (
-            child(
-                f"os.system('ip address add 192.0.2.{number}/24 dev {name} && ip link set {name} up')"
-            )
-            == 0
-        )
+        order = f"ip address add 192.0.2.{number}/24 dev {name} && ip link set {name} up"
+        assert child("os.system(order)", order=order) == 0
     far(SERVE, listen="192.0.2.2:0", size=MIB, pooled=True)
     near("engine = carpool.TransferEngine()", address=far("engine.address"))
     near("peer = engine.connect(address); theirs = peer.region('kv')")

@@ -1,12 +1,14 @@
 """Starting, stopping and outliving the daemon, and clients that misbehave."""
 
 import errno
+import fcntl
 import os
 import random
 import signal
 import socket
 import struct
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -14,7 +16,8 @@ import pytest
 import carpool
 from support import COMMAND, MIB, Daemon, command, eventually, fd_count, listing, stop_process, used
 
-HELLO, ALLOC, OPEN, RESERVE, PUBLISH, RELEASE = range(1, 7)
+HELLO, ALLOC, OPEN, RESERVE, PUBLISH, RELEASE, DECLARE = range(1, 8)
+DRAFT = 3
 WRITABLE, CLAIM = 1, 2
 
 
@@ -25,9 +28,10 @@ class RawClient:
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self.socket.connect(os.environ["CARPOOL_SOCKET"])
 
-    def send(self, operation, version=1, size=0, flags=0, name=b"raw", extra=b""):
-        fields = operation, version, 7, 1, 0, size, 0, 0, flags, 0o600, 0, b"host", b"", name
-        self.socket.send(struct.pack("<IIQQQQQIIII48s64s256s", *fields) + extra)
+    def send(self, operation, version=1, size=0, flags=0, extent=0, kind=0, extra=b"", fds=()):
+        numbers = operation, version, 7, 1, extent, size, 0, kind, flags, 0o600, 0
+        request = struct.pack("<IIQQQQQIIII48s64s256s", *numbers, b"host", b"", b"raw")
+        socket.send_fds(self.socket, [request + extra], fds)
 
     def call(self, *arguments, **fields):
         """Gives the status, version, sequence and incarnation."""
@@ -164,6 +168,30 @@ def test_a_stopped_daemon_costs_a_timeout_and_leaks_nothing(daemon):
         carpool.open("there", timeout=0.1)
     os.kill(daemon.pid, signal.SIGCONT)
     assert [each.attached for each in carpool.segments()] == [0]
+
+
+def test_a_tenant_that_closes_much_while_the_daemon_is_stopped_keeps_the_rest(daemon):
+    kept, small = carpool.alloc(8 * MIB), [carpool.alloc(1) for _ in range(400)]
+    stop_process(daemon.pid)
+    small.clear()
+    os.kill(daemon.pid, signal.SIGCONT)
+    eventually(lambda: listing("devices")[0]["used"] < 9.5 * MIB)
+    time.sleep(0.1)
+    assert [row["pid"] for row in listing("ps")] == [os.getpid()]
+    eventually(lambda: used() == kept.size)
+
+
+def test_only_pool_memory_can_be_declared_as_a_draft(folder):
+    client = RawClient()
+    client.call(HELLO)
+    (folder / "file").write_bytes(bytes(4096))
+    memory = os.memfd_create("draft", os.MFD_ALLOW_SEALING)
+    os.ftruncate(memory, 4096)
+    fcntl.fcntl(memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+    file, reader = os.open(folder / "file", os.O_PATH), os.open(f"/proc/self/fd/{memory}", 0)
+    for fd, status in [(file, -errno.EINVAL), (reader, -errno.EINVAL), (memory, 0)]:
+        assert client.call(DECLARE, size=4096, extent=9, kind=DRAFT, fds=[fd])[0] == status
+        os.close(fd)
 
 
 def test_a_tenant_ends_although_its_child_has_the_socket(spawn):

@@ -192,13 +192,13 @@ def test_a_refused_copy_falls_back_and_says_so(spawn):
     writer("peer = engine.connect(address); theirs = peer.region('kv')")
     writer("peer.write(engine.register(b'abc'), theirs, [(0, 0, 3)]).wait()")
     assert (writer("theirs.transport"), target("bytes(memory[:3])")) == ("tcp", b"abc")
-    with pytest.raises(PermissionError, match='"copy" was forced.*kernel refuses'):
+    with pytest.raises(PermissionError, match=r'"copy" was forced.*kernel refuses'):
         writer("engine.connect(address, 'copy').region('kv')")
 
 
 def test_a_forced_transport_is_used_or_fails_loudly(spawn, monkeypatch):
     pair = Pair(spawn(), "copy")
-    with pytest.raises(OSError, match='"mapped" was forced.*not pool memory'):
+    with pytest.raises(OSError, match=r'"mapped" was forced.*not pool memory'):
         pair.engine.connect(pair.peer.address, "mapped").region("kv")
     monkeypatch.setenv("CARPOOL_TRANSPORT", "tcp")
     assert carpool.TransferEngine().connect(pair.peer.address).region("kv").transport == "tcp"
@@ -290,3 +290,21 @@ if os.fork() == 0:
     writer.process.stdin.close()
     assert writer.process.wait(30) == 0
     pair.far("region.deregister()")
+
+
+def test_a_forked_child_lets_go_of_a_segment_that_its_parent_registered(spawn):
+    parent = spawn()
+    parent("""
+engine, segment = carpool.TransferEngine(), carpool.publish("name", {"a": b"x"})
+engine.register(segment)
+if os.fork() == 0:
+    engine.close(), segment.close()
+    os._exit(carpool.segments()[0].attached)
+""")
+    assert parent("os.waitstatus_to_exitcode(os.wait()[1])") == 1
+
+
+def test_an_empty_region_may_lie_at_the_end_of_a_buffer():
+    engine = carpool.TransferEngine()
+    engine.register(memoryview(carpool.alloc(4096))[4096:], "empty")
+    assert engine.connect(engine.address).region("empty").size == 0

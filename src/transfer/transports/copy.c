@@ -17,23 +17,36 @@ static int check_present(const carpool_peer *peer) {
     return poll(fds, COUNT_OF(fds), 0) > 0 ? fail(ECONNRESET, "it has gone") : 0;
 }
 
-static int attach(carpool_remote *remote) {
+/* Must be inside the gate, which keeps the peer's word from being freed. */
+static int probe(const carpool_remote *remote) {
     pid_t pid = remote->peer->credentials.pid;
-    if (!(remote->offer.flags & OFFER_GATE))
-        return fail(ENOTSUP, "the peer is another user, or on another machine");
-    if (pid == 0)
-        return fail(ENOTSUP, "the peer is in another pid namespace");
     int status = check_present(remote->peer);
     if (status < 0)
         return status;
     uint64_t word = 0;
-    struct iovec local = {&word, sizeof word},
-                 probe = remote_part(remote->offer.probe, sizeof word);
-    if (process_vm_readv(pid, &local, 1, &probe, 1, 0) >= 0 &&
-        process_vm_writev(pid, &local, 1, &probe, 1, 0) >= 0)
+    struct iovec here = {&word, sizeof word}, there = remote_part(remote->offer.probe, sizeof word);
+    if (process_vm_readv(pid, &here, 1, &there, 1, 0) >= 0 &&
+        process_vm_writev(pid, &here, 1, &there, 1, 0) >= 0)
         return 0;
     error_set_from_errno("the kernel refuses to copy to pid %d (ptrace_scope or seccomp)", pid);
     return -EPERM;
+}
+
+static int attach(carpool_remote *remote) {
+    if (!(remote->offer.flags & OFFER_GATE))
+        return fail(ENOTSUP, "the peer is another user, or on another machine");
+    if (remote->peer->credentials.pid == 0)
+        return fail(ENOTSUP, "the peer is in another pid namespace");
+    for (;;) {
+        uint32_t ticket = gate_ticket(remote->gate);
+        if (ticket & TICKET_CLOSED)
+            return 0; /* its requests will say why they fail */
+        if (gate_enter(remote->gate, ticket)) {
+            int status = probe(remote);
+            gate_leave(remote->gate, ticket);
+            return status;
+        }
+    }
 }
 
 static int move(const chunk *chunk) {
