@@ -84,7 +84,8 @@ def run(job: workers.Job, tokenizer: Tokenizer) -> bool:
         f"and take {paid:.0f} MiB)\n"
         f"Transport:      {sent['transport']}\n"
         f"Transfer rate:  {sent['size'] / sent['seconds'] / 1e9:.1f} GB/s "
-        f"({sent['blocks']} blocks, {sent['size'] / MIB:.1f} MiB, in {sent['seconds'] * 1e3:.2f} ms)\n"
+        f"({sent['blocks']} blocks, {sent['size'] / MIB:.1f} MiB, "
+        f"in {sent['seconds'] * 1e3:.2f} ms)\n"
         f"Tokens:         all {len(new)} match one process doing it all"
         if same
         else "The tokens DIFFER from those of one process doing it all."

@@ -13,7 +13,8 @@ int error_set_from_errno(const char *format, ...) PRINTF_LIKE(1);
 void error_prepend(const char *format, ...) PRINTF_LIKE(1);
 
 static inline int error_status(int code) {
-    return code > 0 ? -code : -EIO;
+    int status = -code;
+    return status < 0 ? status : -EIO;
 }
 
 /* Each is an expression whose value is the status to return. */

@@ -71,14 +71,14 @@ typedef struct peer_hello {
 
 enum offer_flags {
     OFFER_WRITABLE = 1 << 0,
-    OFFER_GATE = 1 << 1,   /* the first fd holds a gate; `address` and `probe` are set */
+    OFFER_GATE = 1 << 1,   /* the first fd holds a gate; `thread`, `address` and `probe` are set */
     OFFER_EXTENT = 1 << 2, /* the next fd, or `token`, is an extent with the region at `offset` */
 };
 
 typedef struct grant_offer {
     uint64_t size;
     uint32_t flags;
-    uint32_t unused;
+    int32_t thread; /* one that lives as long as the link, and never calls exec */
     uint64_t address;
     uint64_t probe; /* a word that the asker may overwrite, to learn whether the kernel lets it */
     uint64_t offset;

@@ -45,6 +45,7 @@ struct carpool_engine {
     unsigned strangers;   /* links in their handshake */
     bool progress_joinable;
     pthread_t progress;
+    pid_t progress_id; /* see grant_offer */
 
     request_queue work; /* requests with chunks for the workers */
     bell work_bell;

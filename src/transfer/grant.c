@@ -43,6 +43,7 @@ static int offer_gate(grant *grant, grant_offer *offer, fd_list *fds) {
         return status;
     grant->gate = page;
     offer->flags |= OFFER_GATE;
+    offer->thread = grant->peer->engine->progress_id;
     offer->address = (uintptr_t)grant->region->address;
     offer->probe = (uintptr_t)&grant->peer->engine->probe;
     return 0;

@@ -6,6 +6,8 @@
 #include <poll.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
 #define HANDSHAKE_LIMIT (10 * SECOND)
 #define MAX_STRANGERS 128
@@ -88,6 +90,7 @@ static void close_fds(carpool_engine *engine) {
 static void *serve(void *context) {
     carpool_engine *engine = context;
     engine_lock(engine);
+    engine->progress_id = (pid_t)syscall(SYS_gettid);
     struct pollfd fds[] = {{.fd = engine->epoll_fd, .events = POLLIN},
                            {.fd = engine->wake_fd, .events = POLLIN}};
     while (!engine->closed || !LIST_EMPTY(&engine->peers)) {
@@ -121,5 +124,7 @@ int progress_start(carpool_engine *engine) {
     }
     engine->references++;
     engine->progress_joinable = true;
+    for (unsigned round = 0; !engine->progress_id;)
+        engine_backoff(engine, &round, NEVER);
     return 0;
 }

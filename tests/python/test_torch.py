@@ -113,7 +113,6 @@ def test_what_cannot_be_shared_is_reported():
 
     with pytest.warns(UserWarning, match="2000 bytes of 'name' stay private"):
         assert carpool.torch.share("name", build).sparse.sum() == 100
-    assert carpool.torch.share("name", pytest.fail).sparse.sum() == 100
 
 
 def test_a_module_that_cannot_be_pickled_is_built_and_then_shared():

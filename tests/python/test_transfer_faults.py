@@ -3,6 +3,7 @@
 import gc
 import os
 import signal
+import subprocess
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -308,3 +309,27 @@ def test_an_empty_region_may_lie_at_the_end_of_a_buffer():
     engine = carpool.TransferEngine()
     engine.register(memoryview(carpool.alloc(4096))[4096:], "empty")
     assert engine.connect(engine.address).region("empty").size == 0
+
+
+def test_a_copy_never_follows_its_target_through_exec(spawn):
+    # The new program does not have the region's addresses, so a copy that reached it gets EFAULT.
+    for _ in range(10):
+        pair = Pair(spawn(), "copy")
+        here, there, ids = pair.mine.blocks(8), pair.theirs.blocks(8), range(0, 20_000, 2)
+        request = pair.peer.write_blocks([here] * 10_000, ids, [there] * 10_000, ids)
+        pair.far.begin("os.execvp('sleep', ['sleep', '60'])")
+        with pytest.raises(ConnectionError):
+            request.wait(30)
+
+
+@needs_root
+def test_another_pid_namespace_is_mapped_but_not_copied(spawn):
+    prefix = ["unshare", "--pid", "--fork", "--kill-child"]
+    if subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip("pid namespaces cannot be made here")
+    pair = Pair(spawn(prefix), "mapped")
+    pair.far("engine.register(b'abc', 'plain'); None")
+    pair.engine.register(b"abc", "plain")
+    assert pair.peer.region("plain").transport == "tcp"
+    back = pair.far("engine.connect(to).region('plain').transport", to=pair.engine.address)
+    assert back == "tcp"

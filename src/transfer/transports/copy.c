@@ -1,10 +1,14 @@
-/* The kernel copies between the two processes. It knows the peer only by its pid, which may come to
- * mean another program; so before each copy, the link must show that the peer is still there. */
+/* The kernel copies between the two processes. A copy addressed to a pid would follow it through
+ * exec into another program, so it is addressed to a thread of the engine, which exec ends first.
+ * That id can be reused too; so before each copy, the link must show that the peer is still there.
+ */
 #include "base/error.h"
 #include "transfer/transport.h"
 
 #include <poll.h>
+#include <sys/syscall.h>
 #include <sys/uio.h>
+#include <unistd.h>
 
 static struct iovec remote_part(uint64_t address, uint64_t length) {
     return (struct iovec){(void *)(uintptr_t)address, length}; // NOLINT(performance-no-int-to-ptr)
@@ -19,14 +23,16 @@ static int check_present(const carpool_peer *peer) {
 
 /* Must be inside the gate, which keeps the peer's word from being freed. */
 static int probe(const carpool_remote *remote) {
-    pid_t pid = remote->peer->credentials.pid;
+    pid_t pid = remote->peer->credentials.pid, thread = remote->offer.thread;
     int status = check_present(remote->peer);
     if (status < 0)
         return status;
+    if (syscall(SYS_tgkill, pid, thread, 0) && errno != EPERM)
+        return fail(ENOTSUP, "the peer is in another pid namespace");
     uint64_t word = 0;
     struct iovec here = {&word, sizeof word}, there = remote_part(remote->offer.probe, sizeof word);
-    if (process_vm_readv(pid, &here, 1, &there, 1, 0) >= 0 &&
-        process_vm_writev(pid, &here, 1, &there, 1, 0) >= 0)
+    if (process_vm_readv(thread, &here, 1, &there, 1, 0) >= 0 &&
+        process_vm_writev(thread, &here, 1, &there, 1, 0) >= 0)
         return 0;
     error_set_from_errno("the kernel refuses to copy to pid %d (ptrace_scope or seccomp)", pid);
     return -EPERM;
@@ -35,8 +41,6 @@ static int probe(const carpool_remote *remote) {
 static int attach(carpool_remote *remote) {
     if (!(remote->offer.flags & OFFER_GATE))
         return fail(ENOTSUP, "the peer is another user, or on another machine");
-    if (remote->peer->credentials.pid == 0)
-        return fail(ENOTSUP, "the peer is in another pid namespace");
     for (;;) {
         uint32_t ticket = gate_ticket(remote->gate);
         if (ticket & TICKET_CLOSED)
@@ -61,7 +65,7 @@ static int move(const chunk *chunk) {
     if (status < 0)
         return status;
     ssize_t moved = (chunk->write ? process_vm_writev : process_vm_readv)(
-        peer->credentials.pid, local, chunk->count, remote, chunk->count, 0);
+        chunk->remote->offer.thread, local, chunk->count, remote, chunk->count, 0);
     if (moved == (ssize_t)chunk->size)
         return 0;
     if (moved < 0 && errno == ESRCH)
