@@ -49,7 +49,7 @@ def compare(
     contenders: Mapping[str, Callable[[], Any]],
     verify: Callable[[Any], bool],
     rounds: int,
-    prepare: Callable[[], None] = lambda: None,
+    prepare: Callable[[str], None] = lambda name: None,
     helpers: Sequence[int] = (),
 ) -> Samples:
     """`verify` is given a contender's result. The first round warms up, and is not counted."""
@@ -62,7 +62,7 @@ def compare(
     for number in range(rounds + 1):
         for turn in range(len(names)):
             name = names[(number + turn) % len(names)]
-            prepare()
+            prepare(name)
             cpu, began = used(), time.perf_counter()
             result = contenders[name]()
             samples[name].append((time.perf_counter() - began, used() - cpu))

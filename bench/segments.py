@@ -108,52 +108,52 @@ class Worker:
     """The weights are converted to bfloat16 as they load, as is usual in serving. So a worker
     without Carpool has its own copy, rather than a mapping of the checkpoint."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self) -> None:
         import torch
         import transformers
 
         transformers.logging.disable_progress_bar()
         torch.set_num_threads(1)
         torch.set_grad_enabled(False)
-        self.prompt = torch.tensor([[464, 3290, 318]])
-        self.build = lambda: transformers.GPT2LMHeadModel.from_pretrained(folder, dtype="bfloat16")
-        # Whatever running a model imports or allocates is not to count as weights.
-        self.start(shared=False)
-        self.stop()
+        self.kind, self.prompt = transformers.GPT2LMHeadModel, torch.tensor([[464, 3290, 318]])
+        self.models: list[Any] = []
 
-    def start(self, shared: bool) -> tuple[list[int], float]:
-        self.model = carpool.torch.share("model", self.build) if shared else self.build()
-        size = sum(each.nbytes for each in self.model.parameters()) / MIB
-        return self.model(self.prompt).logits.argmax(-1).tolist(), size
+    def warm_up(self) -> None:
+        """With a tiny model, so that the code that loads and runs one does not count as weights."""
+        with tempfile.TemporaryDirectory() as folder:
+            self.kind(self.kind.config_class(n_embd=12, n_layer=1)).save_pretrained(folder)
+            self.start(folder, shared=False)
 
-    def stop(self) -> None:
-        import ctypes
-        import gc
+    def start(self, folder: str, shared: bool) -> tuple[list[int], float]:
+        def build() -> Any:
+            return self.kind.from_pretrained(folder, dtype="bfloat16")
 
-        del self.model
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)
+        model = carpool.torch.share("model", build) if shared else build()
+        self.models.append(model)
+        size = sum(each.nbytes for each in model.parameters()) / MIB
+        return model(self.prompt).logits.argmax(-1).tolist(), size
 
 
 def workers() -> Iterator[Footprint]:
     from huggingface_hub import snapshot_download
 
+    def total_pss() -> float:
+        return sum(memory_of(each.process.pid, "Pss") for each in crew)
+
     folder = snapshot_download(
         "distilbert/distilgpt2", allow_patterns=["*.json", "model.safetensors"]
     )
-    crew = [Remote(Worker, folder) for _ in range(WORKERS)]
+    crew = [Remote(Worker) for _ in range(WORKERS)]
+    for each in crew:
+        each("warm_up")
     answers = []
-    for shared in (False, True):
-        for each in crew:
-            each("__repr__")
-        before = sum(memory_of(each.process.pid, "Pss") for each in crew)
-        answers += [each("start", shared) for each in crew]
-        growth = sum(memory_of(each.process.pid, "Pss") for each in crew) - before
+    for shared in (True, False):
+        before = total_pss()
+        answers += [each("start", folder, shared) for each in crew]
         size = answers[0][1]
         what = f"8 workers on {size:.0f} MiB of weights, {'with' if shared else 'without'} Carpool"
-        yield Footprint(f"{what}: PSS added", growth / size, "copies", 1.1 if shared else None)
-        for each in crew:
-            each("stop")
+        copies = (total_pss() - before) / size
+        yield Footprint(f"{what}: PSS added", copies, "copies", 1.1 if shared else None)
     for each in crew:
         each.close()
     if any(answer != answers[0] for answer in answers):

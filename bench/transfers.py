@@ -3,7 +3,9 @@
 import ctypes
 import mmap
 import os
+import signal
 import subprocess
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -15,6 +17,7 @@ BLOCK = 16 * 1024
 MOVED = 8192
 HELD = 4 * MOVED  # 512 MiB on each side, and other blocks in each run: so they are cold
 THREADS = min(len(os.sched_getaffinity(0)), 8)  # as many as an engine has
+NIXL = "NIXL"
 
 
 def pattern(ids: np.ndarray) -> np.ndarray:
@@ -22,25 +25,29 @@ def pattern(ids: np.ndarray) -> np.ndarray:
 
 
 class Side:
-    """One process's blocks. The same memory is registered with Carpool and with NIXL."""
+    """One process's blocks."""
 
     def __init__(self, name: str, pooled: bool) -> None:
-        from nixl._api import nixl_agent, nixl_agent_config
-
         if pooled:  # a segment rather than a buffer, so that the bare copy can map it too
-            memory = carpool.create(name, HELD * BLOCK, replace=True).publish(writable=True)
+            memory = carpool.create(name, HELD * BLOCK).publish(writable=True)
         else:
             memory = mmap.mmap(-1, HELD * BLOCK, flags=mmap.MAP_PRIVATE)
+        self.name = name
         self.blocks = np.frombuffer(memory, np.int64).reshape(HELD, -1)
         self.blocks[:] = 0
         self.address = self.blocks.ctypes.data
+
+    def start_carpool(self) -> tuple[str, int]:
         self.engine = carpool.TransferEngine()
         self.region = self.engine.register(self.blocks, "kv", "rw")
-        self.agent = nixl_agent(name, nixl_agent_config(backends=["UCX"]))
-        self.agent.register_memory([(self.address, HELD * BLOCK, 0, "")], "DRAM")
+        return self.engine.address, self.address
 
-    def introduce(self) -> tuple[str, bytes, int]:
-        return self.engine.address, self.agent.get_agent_metadata(), self.address
+    def start_nixl(self, progress_thread: bool) -> tuple[bytes, int]:
+        from nixl._api import nixl_agent, nixl_agent_config
+
+        self.agent = nixl_agent(self.name, nixl_agent_config(progress_thread, backends=["UCX"]))
+        self.agent.register_memory([(self.address, HELD * BLOCK, 0, "")], "DRAM")
+        return self.agent.get_agent_metadata(), self.address
 
     def fill(self) -> None:
         for ids in np.arange(HELD).reshape(-1, 256):
@@ -52,36 +59,50 @@ class Side:
 
 
 class Contest:
+    """NIXL's progress thread spins. So its target is a process of its own, which is stopped during
+    the others' turns; and the initiator, which polls, has none. That is also NIXL's fastest way."""
+
     def __init__(self, pooled: bool) -> None:
         self.pooled = pooled
-        self.far, self.near = Remote(Side, "far", pooled), Side("near", pooled)
-        address, metadata, self.far_address = self.far("introduce")
+        self.near = Side("near", pooled)
+        self.far, self.nixl_far = Remote(Side, "far", pooled), Remote(Side, "nixl", pooled)
+        self.generator = np.random.default_rng(0)
+        self.write = True
+
+        self.near.start_carpool()
+        address, self.far_address = self.far("start_carpool")
         self.peer = self.near.engine.connect(address)
         self.theirs = self.peer.region("kv")
         if self.theirs.transport != ("mapped" if pooled else "copy"):
             raise RuntimeError(f"the transport is {self.theirs.transport}")
 
+        self.bare = ctypes.CDLL(str(BUILD / "lib" / "libbench_bare.so")).bare_copy
+        self.bare.argtypes = [*[ctypes.c_size_t] * 4, ctypes.c_bool, ctypes.c_int, ctypes.c_int]
+        if pooled:
+            self.mapping = np.from_dlpack(carpool.open("far", access="rw"))
+            self.mapping[::4096].sum()
+            self.far_address = self.mapping.ctypes.data
+
         # As inference servers do, describe every block to NIXL once, outside the timing.
+        self.near.start_nixl(progress_thread=False)
         agent = self.near.agent
-        sides = (
-            ("NIXL_INIT_AGENT", self.near.address),
-            (agent.add_remote_agent(metadata), self.far_address),
-        )
+        metadata, far_base = self.nixl_far("start_nixl", True)
+        sides = ("NIXL_INIT_AGENT", self.near.address), (agent.add_remote_agent(metadata), far_base)
         self.lists = [
             agent.prep_xfer_dlist(name, [(base + i * BLOCK, BLOCK, 0) for i in range(HELD)], "DRAM")
             for name, base in sides
         ]
-        self.bare = ctypes.CDLL(str(BUILD / "lib" / "libbench_bare.so")).bare_copy
-        self.bare.argtypes = [*[ctypes.c_size_t] * 4, ctypes.c_bool, ctypes.c_int, ctypes.c_int]
-        self.mapping = carpool.open("far", access="rw") if pooled else None
-        self.generator = np.random.default_rng(0)
-        self.write = True
 
-    def choose_blocks(self) -> None:
+    def prepare(self, name: str) -> None:
+        self.target = self.nixl_far if name == NIXL else self.far
+        os.kill(self.nixl_far.process.pid, signal.SIGCONT if name == NIXL else signal.SIGSTOP)
         self.local, self.remote = (self.generator.permutation(HELD)[:MOVED] for _ in range(2))
-        far_base = self.mapping.address if self.mapping else self.far_address
-        self.addresses = self.near.address + self.local * BLOCK, far_base + self.remote * BLOCK
+        self.addresses = (
+            self.near.address + self.local * BLOCK,
+            self.far_address + self.remote * BLOCK,
+        )
         self.nixl_ids = self.local.astype(np.int32), self.remote.astype(np.int32)
+        time.sleep(0.002)
 
     def by_carpool(self) -> None:
         post = self.peer.write_blocks if self.write else self.peer.read_blocks
@@ -108,7 +129,7 @@ class Contest:
         if handle:
             self.near.agent.release_xfer_handle(handle)
         if self.write:
-            return self.far("holds", self.remote, self.local)
+            return self.target("holds", self.remote, self.local)
         return self.near.holds(self.local, self.remote)
 
     def run(self, write: bool) -> Result:
@@ -116,17 +137,22 @@ class Contest:
         if write:
             self.near.fill()
         else:
-            self.far("fill")
+            self.far("fill"), self.nixl_far("fill")
         verb = "write" if write else "read"
         bare = "bare non-temporal copy" if self.pooled else f"bare process_vm_{verb}v"
-        contenders = {OURS: self.by_carpool, bare: self.by_bare_copy, "NIXL": self.by_nixl}
-        samples = compare(contenders, self.verify, 31, self.choose_blocks, [self.far.process.pid])
+        contenders = {OURS: self.by_carpool, bare: self.by_bare_copy, NIXL: self.by_nixl}
+        helpers = [self.far.process.pid, self.nixl_far.process.pid]
+        try:
+            samples = compare(contenders, self.verify, 45, self.prepare, helpers)
+        finally:
+            os.kill(self.nixl_far.process.pid, signal.SIGCONT)
         work = f"{verb.title()} 8192 x 16 KiB, {'pool' if self.pooled else 'ordinary'} memory"
-        return Result(work, samples, {bare: 0.9, "NIXL": 2.5 if self.pooled else 1}, MOVED * BLOCK)
+        return Result(work, samples, {bare: 0.9, NIXL: 2.5 if self.pooled else 1}, MOVED * BLOCK)
 
     def run_both(self) -> list[Result]:
         results = [self.run(write=True), self.run(write=False)]
         self.far.close()
+        self.nixl_far.close()
         for each in carpool.segments():
             carpool.remove(each.name)
         return results
