@@ -21,6 +21,16 @@ thread_state *carpool_private_thread(void);
  * It lives as long as the handle. */
 int carpool_private_scratch_view(carpool_segment *segment, void **address);
 
+/* Writes new memory piece by piece as it is backed, while each piece is still in the cache. `fill`
+ * runs on several threads; `report` may be NULL, and runs on the caller's between pieces. */
+typedef struct filler {
+    int (*fill)(void *context, char *memory, uint64_t start, uint64_t end);
+    void (*report)(void *context);
+    void *context;
+} filler;
+
+int carpool_private_reserve_and_fill(carpool_segment *draft, uint64_t size, const filler *filler);
+
 /* Lets others have a draft's name now, though the handle and its memory live on. Does nothing to an
  * attachment. If this fails, closing the handle still frees the name. */
 int carpool_private_abandon_draft(carpool_segment *segment);

@@ -8,11 +8,12 @@
 #include <signal.h>
 #include <unistd.h>
 
-int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context) {
+static int start(pthread_t *thread, const pthread_attr_t *attributes, const char *name,
+                 void *(*run)(void *), void *context) {
     sigset_t all, previous;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &previous);
-    int result = pthread_create(thread, NULL, run, context);
+    int result = pthread_create(thread, attributes, run, context);
     pthread_sigmask(SIG_SETMASK, &previous, NULL);
     if (result) {
         errno = result;
@@ -20,6 +21,10 @@ int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void
     }
     pthread_setname_np(*thread, name);
     return 0;
+}
+
+int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context) {
+    return start(thread, NULL, name, run, context);
 }
 
 unsigned thread_default_count(void) {
@@ -61,13 +66,29 @@ static void *help(void *loop) {
     return NULL;
 }
 
+/* A new thread may queue behind its creator for milliseconds, so these keep off that processor. */
+static size_t start_helpers(loop *loop, pthread_t *helpers) {
+    size_t started = 0, wanted = loop->count > 1 ? MIN(thread_default_count(), loop->count) - 1 : 0;
+    cpu_set_t others;
+    pthread_attr_t elsewhere;
+    if (!wanted || pthread_attr_init(&elsewhere))
+        return 0;
+    int own = sched_getcpu();
+    if (own >= 0 && sched_getaffinity(0, sizeof others, &others) == 0) {
+        CPU_CLR(own, &others);
+        pthread_attr_setaffinity_np(&elsewhere, sizeof others, &others);
+    }
+    while (started < wanted &&
+           start(&helpers[started], &elsewhere, "carpool-fill", help, loop) == 0)
+        started++;
+    pthread_attr_destroy(&elsewhere);
+    return started;
+}
+
 int parallel_for(size_t count, int (*step)(void *, size_t), void (*report)(void *), void *context) {
     loop loop = {.count = count, .step = step, .context = context};
     pthread_t helpers[MAX_THREADS];
-    size_t started = 0, wanted = count > 1 ? thread_default_count() : 1;
-    while (started + 1 < MIN(wanted, count) &&
-           thread_start(&helpers[started], "carpool-fill", help, &loop) == 0)
-        started++;
+    size_t started = start_helpers(&loop, helpers);
     instant checked = clock_now();
     while (take_step(&loop)) {
         if (report)

@@ -18,7 +18,7 @@ int carpool_buffer_alloc(uint64_t size, const carpool_buffer_options *given,
     text_copy(call.request.device, UUID_CAPACITY, device->uuid);
     status = connection_call(&call, options.timeout);
     if (status == 0)
-        status = hold_map(call.hold, call_take_extent(&call), CARPOOL_READ_WRITE);
+        status = hold_map(call.hold, call_take_extent(&call), CARPOOL_READ_WRITE, NULL);
     if (status < 0) {
         hold_drop(call.hold);
         return fail_while(status, "cannot allocate %s on %s", size_format(size).text, device->name);

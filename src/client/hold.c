@@ -20,14 +20,14 @@ int hold_create(hold **created) {
     return 0;
 }
 
-int hold_map(hold *hold, extent_handle extent, carpool_access access) {
+int hold_map(hold *hold, extent_handle extent, carpool_access access, const filler *filler) {
     const device *device = hold->device;
     uint64_t size = device_extent_size(device, hold->size);
     bool attachment = hold->kind == HOLD_ATTACHMENT;
     void *address = NULL;
     int status = device->map(&extent, 0, size, access, attachment, &address);
     if (status == 0 && !attachment) {
-        status = device->back(&extent, address, size);
+        status = device->back(&extent, address, size, filler);
         if (status < 0)
             device->unmap(address, size);
     }

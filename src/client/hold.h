@@ -36,8 +36,8 @@ typedef struct hold {
 
 int hold_create(hold **created);
 
-/* Takes over the handle, and maps it. A new extent is also backed. */
-int hold_map(hold *hold, extent_handle extent, carpool_access access);
+/* Takes over the handle, and maps it. A new extent is also backed; `filler` may be NULL. */
+int hold_map(hold *hold, extent_handle extent, carpool_access access, const filler *filler);
 
 /* Drops a reference, keeping the thread's error message. The last one unmaps and tells the daemon.
  * Does nothing to NULL. */

@@ -61,7 +61,7 @@ static int read_table(carpool_segment *segment, int fd) {
 }
 
 static int attach(carpool_segment *segment, call *call, const carpool_segment_options *options) {
-    int status = hold_map(segment->hold, call_take_extent(call), options->access);
+    int status = hold_map(segment->hold, call_take_extent(call), options->access, NULL);
     if (status == 0 && call->reply_fds.count)
         status = read_table(segment, call->reply_fds.fds[0]);
     const char *key = segment->table.key;
@@ -191,6 +191,10 @@ int segment_require_draft(const carpool_segment *segment) {
 }
 
 int carpool_segment_reserve(carpool_segment *draft, uint64_t size) {
+    return carpool_private_reserve_and_fill(draft, size, NULL);
+}
+
+int carpool_private_reserve_and_fill(carpool_segment *draft, uint64_t size, const filler *filler) {
     int status = segment_require_draft(draft);
     if (status < 0)
         return status;
@@ -199,7 +203,7 @@ int carpool_segment_reserve(carpool_segment *draft, uint64_t size) {
     call call = {.request = {.operation = DAEMON_RESERVE, .size = size}, .hold = draft->hold};
     status = connection_call(&call, draft->timeout);
     if (status == 0)
-        status = hold_map(draft->hold, call_take_extent(&call), CARPOOL_READ_WRITE);
+        status = hold_map(draft->hold, call_take_extent(&call), CARPOOL_READ_WRITE, filler);
     if (status < 0)
         return fail_while(status, "cannot create \"%s\" (%s) on %s", draft->info.name,
                           size_format(size).text, draft->info.device);

@@ -2,6 +2,8 @@
  * map, back and seal them. */
 #pragma once
 
+#include "base/private.h"
+
 #include <carpool.h>
 #include <sys/types.h>
 
@@ -37,8 +39,9 @@ typedef struct device {
     int (*map)(const extent_handle *extent, uint64_t offset, uint64_t size, carpool_access access,
                bool inherited, void **address);
     void (*unmap)(void *address, uint64_t size);
-    /* Takes zeroed physical memory for a new extent, which is mapped whole at `address`. */
-    int (*back)(const extent_handle *extent, void *address, uint64_t size);
+    /* Takes zeroed physical memory for a new extent, which is mapped whole at `address`. `filler`
+     * may be NULL. */
+    int (*back)(const extent_handle *extent, void *address, uint64_t size, const filler *filler);
     /* Takes the page faults of a mapping now. */
     void (*populate)(void *address, uint64_t size);
     /* Gives back the physical memory even if an importer still maps it. */

@@ -120,6 +120,7 @@ typedef struct backing {
     int fd;
     char *address;
     uint64_t size;
+    const filler *filler;
 } backing;
 
 /* Unlike touching a page, this reports a shortage instead of raising SIGBUS. */
@@ -135,23 +136,36 @@ static int allocate(int fd, uint64_t offset, uint64_t size) {
 
 /* Collapsing gives huge pages even where shmem_enabled is "never", but needs one page to start
  * from. */
+static int back_piece(const backing *job, uint64_t at, uint64_t size) {
+    bool huge = size == HUGE_PAGE && allocate(job->fd, at, 1) == 0 &&
+                madvise(job->address + at, size, MADV_COLLAPSE) == 0;
+    int status = huge ? 0 : allocate(job->fd, at, size);
+    if (status == 0)
+        host_populate(job->address + at, size);
+    return status;
+}
+
 static int back_step(void *context, size_t index) {
     const backing *job = context;
     uint64_t start = index * BACKING_STEP, end = MIN(start + BACKING_STEP, job->size);
-    for (uint64_t at = start; at < end; at += HUGE_PAGE) {
+    int status = 0;
+    for (uint64_t at = start; at < end && status == 0; at += HUGE_PAGE) {
         uint64_t size = MIN(HUGE_PAGE, end - at);
-        if (size == HUGE_PAGE && allocate(job->fd, at, 1) == 0 &&
-            madvise(job->address + at, size, MADV_COLLAPSE) == 0)
-            continue;
-        int status = allocate(job->fd, at, size);
-        if (status < 0)
-            return status;
+        status = back_piece(job, at, size);
+        if (status == 0 && job->filler)
+            status = job->filler->fill(job->filler->context, job->address, at, at + size);
     }
-    host_populate(job->address + start, end - start);
-    return 0;
+    return status;
 }
 
-static int host_back(const extent_handle *extent, void *address, uint64_t size) {
+static void report_step(void *context) {
+    const filler *filler = ((const backing *)context)->filler;
+    if (filler && filler->report)
+        filler->report(filler->context);
+}
+
+static int host_back(const extent_handle *extent, void *address, uint64_t size,
+                     const filler *filler) {
     /* Past a control group's limit the kernel kills instead of refusing, so look first. */
     uint64_t total = 0, available = UINT64_MAX;
     if (size >= BACKING_STEP)
@@ -159,8 +173,8 @@ static int host_back(const extent_handle *extent, void *address, uint64_t size) 
     if (size > available)
         return fail(ENOMEM, "the machine or this process's control group has only %s available",
                     size_format(available).text);
-    backing job = {extent->fd, address, size};
-    return parallel_for(round_up(size, BACKING_STEP) / BACKING_STEP, back_step, NULL, &job);
+    backing job = {extent->fd, address, size, filler};
+    return parallel_for(round_up(size, BACKING_STEP) / BACKING_STEP, back_step, report_step, &job);
 }
 
 static void host_discard(const extent_handle *extent, uint64_t size) {

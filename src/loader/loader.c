@@ -3,7 +3,6 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "base/thread.h"
 #include "base/util.h"
 #include "base/wait.h"
 #include "formats/checkpoint.h"
@@ -15,12 +14,10 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
-#define STEP (16 * MIB)
 #define PATH_KEY "path:"
 
 typedef struct filling {
     const checkpoint *checkpoint;
-    char *address;
     _Atomic uint64_t done; /* relaxed: it is only shown */
     instant began, drawn;
 } filling;
@@ -38,17 +35,17 @@ static size_t find_run(const checkpoint *checkpoint, uint64_t offset) {
     return low;
 }
 
-static int fill_step(void *context, size_t index) {
+static int read_piece(void *context, char *memory, uint64_t start, uint64_t end) {
     filling *job = context;
     const checkpoint *checkpoint = job->checkpoint;
-    uint64_t start = index * STEP, end = MIN(start + STEP, checkpoint->size);
+    end = MIN(end, checkpoint->size);
     for (size_t i = find_run(checkpoint, start);
          i < checkpoint->run_count && checkpoint->runs[i].offset < end; i++) {
         const checkpoint_run *run = &checkpoint->runs[i];
         const checkpoint_file *file = &checkpoint->files[run->file];
         uint64_t from = MAX(start, run->offset), to = MIN(end, run->offset + run->size);
-        int status = file_read_at(file->fd, job->address + from, to - from,
-                                  run->file_offset + from - run->offset);
+        int status =
+            file_read_at(file->fd, memory + from, to - from, run->file_offset + from - run->offset);
         if (status == -ENODATA)
             return fail(EINVAL, "%s: it was truncated while it was being read", file->path);
         if (status < 0)
@@ -78,10 +75,10 @@ static void draw_progress(void *context) {
 }
 
 static int fill(carpool_segment *draft, const checkpoint *checkpoint, bool show_progress) {
-    filling job = {checkpoint, carpool_segment_address(draft), .began = clock_now()};
-    bool drawing = show_progress && isatty(STDERR_FILENO);
-    int status = parallel_for(round_up(checkpoint->size, STEP) / STEP, fill_step,
-                              drawing ? draw_progress : NULL, &job);
+    filling job = {checkpoint, .began = clock_now()};
+    bool drawing = show_progress && checkpoint->size && isatty(STDERR_FILENO);
+    filler filler = {read_piece, drawing ? draw_progress : NULL, &job};
+    int status = carpool_private_reserve_and_fill(draft, checkpoint->size, &filler);
     if (job.drawn)
         fputs("\r\033[K", stderr);
     return status;
@@ -104,11 +101,9 @@ static int load_into(carpool_segment *draft, const char *path, bool show_progres
     if (status < 0)
         error_prepend("cannot load \"%s\"", carpool_segment_describe(draft)->name);
     if (status == 0)
-        status = carpool_segment_reserve(draft, checkpoint.size);
+        status = fill(draft, &checkpoint, show_progress);
     if (status == 0)
         status = copy_table(draft, &checkpoint.table);
-    if (status == 0)
-        status = fill(draft, &checkpoint, show_progress);
     checkpoint_close(&checkpoint);
     return status;
 }

@@ -6,8 +6,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* From this size on, stores bypass the cache: little of such a batch would stay in it. */
-#define STREAMING_BYTES (4 * MIB)
+/* From this size on, stores bypass the cache: such a batch would not stay in a core's own. */
+#define STREAMING_BYTES MIB
 
 carpool_request request_completed = {.ended = true};
 

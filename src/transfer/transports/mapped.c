@@ -5,6 +5,8 @@
 
 #include <string.h>
 
+#define PREFETCH_BYTES 512
+
 static int attach(carpool_remote *remote) {
     const grant_offer *offer = &remote->offer;
     bool trusted = offer->flags & OFFER_GATE, writable = offer->flags & OFFER_WRITABLE;
@@ -35,15 +37,22 @@ static void detach(carpool_remote *remote) {
     remote->device->unmap(remote->address, remote->offer.size);
 }
 
+static char *side_of(const chunk *chunk, size_t piece, bool remote) {
+    return remote ? chunk->remote->address + chunk->pieces[piece].remote_offset
+                  : chunk->local + chunk->pieces[piece].local_offset;
+}
+
 static int move(const chunk *chunk) {
-    for (const carpool_span *piece = chunk->pieces; piece < chunk->pieces + chunk->count; piece++) {
-        char *local = chunk->local + piece->local_offset;
-        char *remote = chunk->remote->address + piece->remote_offset;
-        char *to = chunk->write ? remote : local, *from = chunk->write ? local : remote;
+    for (size_t i = 0; i < chunk->count; i++) {
+        /* The processor's own prefetcher cannot guess where the next block is. */
+        size_t ahead = i + 1 < chunk->count ? MIN(chunk->pieces[i + 1].length, PREFETCH_BYTES) : 0;
+        for (size_t at = 0; at < ahead; at += 64)
+            __builtin_prefetch(side_of(chunk, i + 1, !chunk->write) + at);
+        char *to = side_of(chunk, i, chunk->write), *from = side_of(chunk, i, !chunk->write);
         if (chunk->streaming)
-            copy_streaming(to, from, piece->length);
+            copy_streaming(to, from, chunk->pieces[i].length);
         else
-            memcpy(to, from, piece->length);
+            memcpy(to, from, chunk->pieces[i].length);
     }
     if (chunk->streaming)
         copy_streaming_end();
