@@ -111,6 +111,13 @@ def test_any_views_of_one_array_arrive_equal_and_aligned(sources):
             assert back.flags.aligned
 
 
+def test_a_view_stays_aligned_inside_bytes_that_begin_at_an_odd_address():
+    words = np.arange(8)
+    stored = carpool.publish("name", {"bytes": words.view("u1")[3:], "words": words[1:]}).tensors()
+    assert stored["words"].address == stored["bytes"].address + 5
+    assert stored["words"].address % 8 == 0
+
+
 def test_numpy_gets_the_memory_itself_and_cannot_write_it():
     tensor = carpool.publish("name", {"a": np.ones((2, 3))}).tensors()["a"]
     view = np.from_dlpack(tensor)

@@ -333,3 +333,25 @@ def test_another_pid_namespace_is_mapped_but_not_copied(spawn):
     assert pair.peer.region("plain").transport == "tcp"
     back = pair.far("engine.connect(to).region('plain').transport", to=pair.engine.address)
     assert back == "tcp"
+
+
+@pytest.mark.parametrize("pair", ["tcp"], indirect=True)
+def test_bytes_that_were_only_sent_bring_no_notification(pair):
+    pair.far.stop()
+    with pytest.raises(carpool.DeadlineExceeded):
+        pair.write([(0, 0, 8)], notify=b"no", deadline=0.1).wait()
+    pair.far.resume()
+    pair.peer.notify(b"later").wait()
+    assert pair.far("[each.data for each in engine.notifications(0)]") == [b"later"]
+
+
+@pytest.mark.parametrize("pair", ["copy"], indirect=True)
+def test_a_failure_in_the_last_chunk_brings_no_notification(pair):
+    pair.far("""
+import ctypes
+last_page = (memory.ctypes.data + size) // 4096 * 4096 - 4096
+assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(last_page), 4096, 1) == 0
+""")
+    with pytest.raises(OSError, match="freed or protected"):
+        pair.write([(0, 0, SIZE)], notify=b"no").wait()
+    assert pair.far("engine.notifications(0)") == []

@@ -348,3 +348,12 @@ def test_a_peer_can_fill_a_draft(pair):
         pair.far("draft.publish()")
     pair.far("filled.deregister(); draft.publish()")
     assert bytes(carpool.open("pulled")) == bytes(pair.memory[:8])
+
+
+@pytest.mark.parametrize("transport", [None, "tcp"])
+def test_a_notification_that_has_succeeded_is_there_at_once(transport):
+    with carpool.TransferEngine("127.0.0.1:0") as target, carpool.TransferEngine() as engine:
+        peer = engine.connect(target.address, transport)
+        for _ in range(2000):
+            peer.notify(b"x").wait()
+            assert len(target.notifications(0)) == 1
