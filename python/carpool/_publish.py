@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from carpool import _arrays, _native, _segments
 from carpool._arrays import Array
@@ -20,9 +21,11 @@ class _Run:
     lead: int = 0  # keeps every tensor aligned to its items, whichever begins the run
 
 
-def _describe(name: str, value: object) -> Array:
+def _describe(name: str, value: Any) -> Array:
     if not isinstance(name, str):
         raise TypeError(f"a tensor's name must be a str, not {name!r}")
+    if hasattr(value, "resolve_neg"):  # PyTorch can defer a sign, and leaves it out of DLPack
+        value = value.resolve_neg().resolve_conj()
     try:
         array = _arrays.describe(value)
     except (TypeError, ValueError) as error:
@@ -100,6 +103,8 @@ class Contents:
     def fill(self, draft: _native.Handle, metadata: Mapping[str, str]) -> None:
         """The draft has `size` bytes."""
         for name, value in metadata.items():
+            if not isinstance(name, str) or not isinstance(value, str):
+                raise TypeError(f"metadata must map str to str, not {name!r} to {value!r}")
             _native.segment_add_metadata(draft, name, value)
         placed = {
             name: (start + offset, array)

@@ -44,10 +44,10 @@ class AnyRegion(Closeable):
         if size == 0 or stride < size:
             raise ValueError(f"blocks of {size} bytes, {stride} apart, are empty or overlap")
         fitting = max((self.size - offset - size) // stride + 1, 0)
-        count = fitting if count is None else natural(count, "count")
+        count = max(fitting, 1) if count is None else natural(count, "count")
         if not 0 < count <= fitting:
             raise ValueError(
-                f"cannot take {count} blocks of {size} bytes from offset {offset}: "
+                f"cannot take {count} block(s) of {size} bytes from offset {offset}: "
                 f"{fitting} fit in the region's {self.size} bytes"
             )
         return Blocks(self, size, offset, stride, count)
@@ -73,6 +73,8 @@ class Region(AnyRegion):
     def fence(self, peer: "Peer | None" = None, timeout: float | None = 5.0) -> None:
         """On return, nothing that `peer` (None: anyone) posted earlier touches the region any more.
         Raises TimeoutError while a peer is stopped in the middle of a copy."""
+        if isinstance(peer, int | float):
+            raise TypeError("fence() takes a peer first; pass the timeout by name")
         only = () if peer is None else (peer._handle,)
         _native.region_fence(self._open_handle(), seconds(timeout), *only)
 

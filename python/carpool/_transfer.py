@@ -49,6 +49,8 @@ class Request:
 
 
 def _request_options(notify: Data | None, deadline: float | None) -> "_native.RequestOptions":
+    if isinstance(notify, str | int):
+        raise TypeError(f"a notification must be bytes, not {notify!r}")
     data = None if notify is None else bytes(memoryview(notify))
     return data, nonzero_seconds(deadline, "deadline")
 
@@ -60,8 +62,10 @@ def _integers(values: Integers) -> object:
 
 def _handle_of(region: object, kind: type[AnyRegion]) -> _native.Handle:
     if not isinstance(region, kind):
+        source = "engine.register()" if kind is Region else "peer.region()"
         raise ValueError(
-            f"expected a {kind.__name__}, not {region!r}; this engine's side always comes first"
+            f"expected a {kind.__name__} from {source}, not a {type(region).__name__}; "
+            "this engine's side always comes first"
         )
     return region._open_handle()
 
@@ -159,7 +163,7 @@ class Peer:
 
     def notify(self, data: Data, *, deadline: float | None = DEFAULT_DEADLINE) -> Request:
         """Sends a notification alone. These arrive in the order posted."""
-        options = _request_options(memoryview(data), deadline)
+        options = _request_options(data, deadline)
         return Request(self._engine, _native.post_notification(self._handle, options))
 
     def _post_spans(
@@ -216,7 +220,8 @@ class Notification:
 class TransferEngine:
     """An endpoint for transfers. Its own threads serve peers, so the program need make no call.
 
-    Without `listen` it opens no port, and only this machine can reach its `address`."""
+    Without `listen` it opens no port, and only this machine can reach its `address`. Like a socket,
+    it closes once nothing refers to it; its peers, regions and requests do."""
 
     def __init__(
         self, listen: str | None = None, advertise: str | None = None, *, threads: int | None = None

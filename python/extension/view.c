@@ -95,6 +95,7 @@ static int view_get_buffer(PyObject *self, Py_buffer *buffer, int flags) {
 
 /* Before Python 3.12, a class can have the buffer protocol only by inheriting it. */
 static int exporter_get_buffer(PyObject *self, Py_buffer *buffer, int flags) {
+    PyErr_Clear(); /* PyTorch asks again, for reading, without clearing our refusal of writing */
     PyObject *source = PyObject_CallMethod(self, "_view", NULL);
     buffer->obj = NULL;
     int result = source ? PyObject_GetBuffer(source, buffer, flags) : -1;

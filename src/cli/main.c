@@ -140,6 +140,10 @@ int main(int count, char **words) {
         print_overview(stderr);
         return EXIT_USAGE;
     }
+    if (count == 3 && strcmp(words[1], "help") == 0) {
+        words[1] = words[2];
+        words[2] = "--help";
+    }
     const char *name = words[1];
     if (strcmp(name, "--help") == 0 || strcmp(name, "-h") == 0 || strcmp(name, "help") == 0) {
         print_overview(stdout);

@@ -163,7 +163,9 @@ static int open_folder(checkpoint *checkpoint, const char *folder) {
     }
     closedir(listing);
     if (!*best)
-        return fail(ENOENT, "%s: it has no .safetensors file; name a file to load it as bytes",
+        return fail(ENOENT,
+                    "%s: it has no .safetensors file; name the subfolder that has, or a file to "
+                    "load as bytes",
                     folder);
     if (rank(best) == 1 && strstr(best, "-of-") && !strstr(best, "1-of-00001."))
         return fail(ENOENT, "%s: it has the shard %s, but the index is missing", folder, best);

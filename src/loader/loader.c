@@ -6,15 +6,11 @@
 #include "base/util.h"
 #include "base/wait.h"
 #include "formats/checkpoint.h"
+#include "loader/source.h"
 
-#include <limits.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
-
-#define PATH_KEY "path:"
 
 typedef struct filling {
     const checkpoint *checkpoint;
@@ -108,30 +104,22 @@ static int load_into(carpool_segment *draft, const char *path, bool show_progres
     return status;
 }
 
-/* `source` is empty if the path is gone, which must not stop a worker from attaching. */
-static int check_source(const carpool_segment *segment, const char *source) {
-    const char *key = carpool_segment_key(segment);
-    if (!*source || !key || strncmp(key, PATH_KEY, strlen(PATH_KEY)) != 0 ||
-        strcmp(key, source) == 0)
-        return 0;
-    return fail(EEXIST, "cannot load \"%s\": it holds %s, not %s; replace it or use another name",
-                carpool_segment_describe(segment)->name, key + strlen(PATH_KEY),
-                source + strlen(PATH_KEY));
-}
-
 int loader_load(const char *name, const char *path, const carpool_segment_options *options,
                 bool show_progress, carpool_segment **segment, bool *loaded) {
-    char real[PATH_MAX], source[PATH_MAX + sizeof PATH_KEY] = "";
-    if (!options->key && realpath(path, real))
-        text_format(source, sizeof source, PATH_KEY "%s", real);
+    source source;
+    source_identify(&source, path);
     carpool_segment *claimed = NULL;
     int status = carpool_segment_claim(name, options, &claimed);
     if (status < 0)
         return status;
     bool first = carpool_segment_describe(claimed)->version == 0;
-    status = first ? load_into(claimed, path, show_progress) : check_source(claimed, source);
-    if (status == 0 && first && *source)
-        status = carpool_segment_set_key(claimed, source);
+    if (!options->key)
+        status = first ? carpool_segment_set_key(claimed, source.key)
+                       : source_check(&source, carpool_segment_key(claimed));
+    if (status < 0)
+        error_prepend("cannot load \"%s\"", name);
+    if (status == 0 && first)
+        status = load_into(claimed, path, show_progress);
     if (status == 0 && first)
         status = carpool_segment_publish(claimed, false);
     if (status < 0) {

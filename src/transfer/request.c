@@ -81,6 +81,8 @@ void request_start(carpool_request *request) {
     request->references = 2; /* the handle, and one until it ends */
     LIST_INSERT_HEAD(&engine->requests, request, link);
     link_add_user(request->peer);
+    if (engine->closed)
+        request_fail(request, ECANCELED, "the engine was closed");
     if (request->peer->end_reason)
         request_fail_disconnected(request);
     for (lane *each = request->lanes; each < request->lanes + request->lane_count; each++) {

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import socket
 import tempfile
 from pathlib import Path
@@ -24,6 +25,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     gc.freeze()  # so that collecting after each test is quick
 
 

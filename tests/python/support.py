@@ -131,6 +131,11 @@ def fd_count(pid="self"):
     return len(os.listdir(f"/proc/{pid}/fd"))
 
 
+def returns_to(before, measure):
+    """Waits until no count is higher than before. Another process may still be closing something."""
+    eventually(lambda: all(now <= then for now, then in zip(measure(), before, strict=True)))
+
+
 def pool_mappings(pid="self"):
     return Path(f"/proc/{pid}/maps").read_text().count("/memfd:carpool")
 

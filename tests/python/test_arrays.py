@@ -50,6 +50,7 @@ def test_other_kinds_of_array_go_in():
         "old": OldProducer(np.arange(2.0)),
         "parameter": torch.nn.Parameter(torch.ones(2)),
         "ours": carpool.alloc(2),
+        "negated": torch.tensor([1 + 2j]).conj().imag,
     }
     stored = carpool.publish("name", sources, metadata={"step": "7"})
     assert {
@@ -62,6 +63,7 @@ def test_other_kinds_of_array_go_in():
         "old": ("F64", [0, 1]),
         "parameter": ("F32", [1, 1]),
         "ours": ("U8", [0, 0]),
+        "negated": ("F32", [-2]),
     }
     assert list(stored.tensors()) == list(sources)
     assert carpool.open("name").metadata == {"step": "7"}
@@ -132,6 +134,11 @@ def test_pytorch_may_write_to_a_sealed_segment_in_private(take):
     carpool.publish("name", {"a": np.ones(4)})
     assert take(carpool.open("name").tensors()["a"]).add_(1).sum() == 8
     assert np.from_dlpack(carpool.open("name").tensors()["a"]).sum() == 4
+
+
+@pytest.mark.filterwarnings("ignore:The given buffer is not writable")
+def test_pytorch_can_read_a_sealed_segment_as_a_buffer():
+    assert torch.frombuffer(carpool.publish("name", {"a": b"ab"}), dtype=torch.uint8)[1] == ord("b")
 
 
 def test_both_capsules_are_offered_and_an_unused_one_lets_go():

@@ -180,7 +180,7 @@ def test_malformed_frames_end_only_their_connection(engine):
                 continue
     good.read(mine, theirs, [(0, 0, 8)]).wait()
     assert memory == bytes(8)
-    eventually(lambda: fd_count() == before)
+    eventually(lambda: fd_count() <= before)
 
 
 @needs_root

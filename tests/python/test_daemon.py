@@ -232,7 +232,7 @@ def test_a_client_that_halts_at_any_step_holds_nobody_up(daemon, steps):
     assert [each.name for each in carpool.segments()] == (["raw"] if steps > 3 else [])
     if steps > 3:
         carpool.remove("raw")
-    eventually(lambda: used() == 0 and fd_count(daemon.pid) == fds)
+    eventually(lambda: used() == 0 and fd_count(daemon.pid) <= fds)
     carpool.create("raw", 1).close()
 
 

@@ -142,6 +142,29 @@ def test_a_name_remembers_its_source(tmp_path):
     assert (bytes(private), bytes(carpool.open("name")), private.version) == (b"c", b"b", 2)
 
 
+def test_a_path_that_has_gone_matches_only_itself(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "blob").write_bytes(b"a")
+    (tmp_path / "link").symlink_to("blob")
+    carpool.load("name", "./link")
+    carpool.load("name", "blob")
+    (tmp_path / "link").unlink(), (tmp_path / "blob").unlink()
+    for path in ("link", tmp_path / "link", "blob"):
+        assert bytes(carpool.load("name", path)) == b"a"
+    for path in ("typo", "blo", "ink"):
+        with pytest.raises(FileExistsError, match=f"not {tmp_path / path}"):
+            carpool.load("name", path)
+
+
+def test_a_key_stands_in_for_the_path(tmp_path):
+    (tmp_path / "a").write_bytes(b"a")
+    carpool.load("name", tmp_path / "a", key="one")
+    assert bytes(carpool.load("name", "elsewhere", key="one")) == b"a"
+    for key in ("two", None):
+        with pytest.raises(FileExistsError, match='the key "one"'):
+            carpool.load("name", tmp_path / "a", key=key)
+
+
 def assert_refused(path, kind, words, named=None):
     with pytest.raises(kind, match=words) as caught:
         carpool.load("name", path)
@@ -243,7 +266,8 @@ def test_a_damaged_file_loads_or_is_refused(tmp_path, changes):
 
 
 def test_progress_shows_only_on_a_terminal(tmp_path):
-    (tmp_path / "file").write_bytes(bytes(40 * MIB))
+    (tmp_path / "file").touch()
+    os.truncate(tmp_path / "file", 400 * MIB)
     ours, theirs = pty.openpty()
     subprocess.run([COMMAND, "load", "a", tmp_path / "file"], stderr=theirs, check=True)
     os.close(theirs)
@@ -251,5 +275,5 @@ def test_progress_shows_only_on_a_terminal(tmp_path):
     with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
         while part := terminal.read(4096):
             shown += part
-    assert re.fullmatch(rb"(\r\[#+-*\] +\d+% of 40 MiB, .*/s\x1b\[K)+\r\x1b\[K", shown)
+    assert re.fullmatch(rb"(\r\[#+-*\] +\d+% of 400 MiB, .*/s\x1b\[K)+\r\x1b\[K", shown)
     assert "%" not in command("load", "b", tmp_path / "file", stderr=subprocess.STDOUT)

@@ -130,6 +130,7 @@ PAGES = [
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_python_in_the_manual_runs(page, tmp_path, distilgpt2):
-    (tmp_path / "distilgpt2").symlink_to(distilgpt2)
+    (tmp_path / "path" / "to").mkdir(parents=True)
+    (tmp_path / "path" / "to" / "distilgpt2").symlink_to(distilgpt2)
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     output(sys.executable, "-c", code, cwd=tmp_path)

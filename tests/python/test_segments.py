@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import carpool
-from support import MIB, eventually, fd_count, listing, needs_root, pool_mappings, used
+from support import MIB, eventually, fd_count, listing, needs_root, pool_mappings, returns_to, used
 
 
 def make(name, contents, writable=False, **options):
@@ -223,15 +223,14 @@ def test_ten_thousand_attachments_leak_nothing(daemon):
     carpool.publish("name", {"a": np.zeros(3 * MIB, np.uint8)}).close()
 
     def counts():
-        size = int(Path("/proc/self/statm").read_text().split()[0]) // 16384
-        return fd_count(), fd_count(daemon.pid), pool_mappings(), size
+        pages = int(Path("/proc/self/statm").read_text().split()[0])
+        return fd_count(), fd_count(daemon.pid), pool_mappings(), pages
 
-    *before, size = counts()
+    *before, pages = counts()
     for _ in range(10_000):
         carpool.open("name").close()
     assert carpool.segments()[0].attached == 0
-    assert list(counts()[:3]) == before
-    assert counts()[3] <= size + 1
+    returns_to([*before, pages + 5000], counts)
 
 
 def test_a_forked_child_keeps_segments_but_not_drafts_or_buffers(spawn):
@@ -257,8 +256,8 @@ if os.fork() == 0:
 
 
 def test_ctrl_c_ends_a_wait_and_other_threads_run_meanwhile():
-    threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGINT)).start()
         carpool.open("never", timeout=None)
     assert used() == 0
 

@@ -115,17 +115,35 @@ def test_what_cannot_be_shared_is_reported():
         assert carpool.torch.share("name", build).sparse.sum() == 100
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_packed_quantised_weights_count_as_private():
+    module = torch.nn.Sequential(torch.nn.Linear(64, 64, bias=False))
+    quantised = torch.ao.quantization.quantize_dynamic(module, {torch.nn.Linear})
+    assert carpool.torch.private_bytes(quantised) == 64 * 64
+
+
+def test_a_lazy_module_has_nothing_to_share():
+    assert (
+        carpool.torch.private_bytes(carpool.torch.share("name", lambda: torch.nn.LazyLinear(8)))
+        == 0
+    )
+
+
 def test_a_module_that_cannot_be_pickled_is_built_and_then_shared():
     class Local(torch.nn.Linear):
-        pass
+        def __init__(self, width):
+            super().__init__(8, width)
+            self.tables = [{"random": torch.rand(8)}]
 
     with pytest.warns(UserWarning, match="cannot be pickled"):
-        first = carpool.torch.share("name", lambda: Local(8, 8))
-    second = carpool.torch.share("name", lambda: Local(8, 8))
+        first = carpool.torch.share("name", lambda: Local(8))
+    with pytest.warns(UserWarning, match="cannot be pickled"):
+        second = carpool.torch.share("name", lambda: Local(8))
     assert torch.equal(first.weight, second.weight)
+    assert torch.equal(first.tables[0]["random"], second.tables[0]["random"])
     assert carpool.torch.private_bytes(second) == 0
-    with pytest.raises(ValueError, match="another module"):
-        carpool.torch.share("name", lambda: Local(8, 9))
+    with pytest.warns(UserWarning), pytest.raises(ValueError, match="another module"):
+        carpool.torch.share("name", lambda: Local(9))
 
 
 def test_a_pickle_of_other_versions_is_not_used(monkeypatch):

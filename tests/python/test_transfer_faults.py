@@ -13,7 +13,7 @@ import pytest
 
 import carpool
 from pairs import ENDLESS, MAIN_ROUTES, ROUTES, SERVE, SIZE, Pair
-from support import MIB, eventually, fd_count, needs_root, pool_mappings, used
+from support import MIB, eventually, fd_count, needs_root, pool_mappings, returns_to, used
 
 main_routes = pytest.mark.parametrize("pair", MAIN_ROUTES, indirect=True)
 
@@ -70,7 +70,6 @@ class Target:
         self.writer.stop()
 
     def stop_the_writer_mid_copy(self):
-        # A signal takes effect between system calls, so the copy transport is caught less often.
         for _ in range(200):
             self.stop_the_writer()
             try:
@@ -231,7 +230,7 @@ def test_closing_an_engine_wakes_its_threads_and_frees_everything(pair):
             ValueError,
             ConnectionResetError,
         ]
-    eventually(lambda: (fd_count(), pool_mappings(), len(os.listdir("/proc/self/task"))) == before)
+    returns_to(before, lambda: (fd_count(), pool_mappings(), len(os.listdir("/proc/self/task"))))
 
 
 @main_routes
@@ -243,7 +242,7 @@ def test_a_connection_ends_when_neither_side_needs_it(pair):
     pair.far("for each in engine.notifications(0): each.peer.notify(b'calling').wait()")
     pair.far("del each")
     assert len(pair.engine.notifications(0)) == 50
-    eventually(lambda: (fd_count(), fd_count(pair.far.pid)) == before)
+    returns_to(before, lambda: (fd_count(), fd_count(pair.far.pid)))
 
 
 @main_routes
@@ -254,8 +253,8 @@ def test_ctrl_c_ends_a_wait_but_not_the_request(pair):
         lambda: pair.engine.notifications(None),
         lambda: pair.peer.region("no", None),
     ):
-        threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT)).start()
             wait()
     assert not request.done()
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 import carpool
 from pairs import ENDLESS, SIZE, noise
-from support import KIB, MIB, eventually, fd_count
+from support import KIB, MIB, eventually, fd_count, returns_to
 
 one_route = pytest.mark.parametrize("pair", ["mapped"], indirect=True)
 
@@ -231,7 +231,7 @@ def test_a_hundred_thousand_transfers_keep_fds_flat(pair):
     for _ in range(100):
         for request in [pair.write([(0, 0, 8)]) for _ in range(1000)]:
             request.wait()
-    assert (fd_count(), fd_count(pair.far.pid)) == before
+    returns_to(before, lambda: (fd_count(), fd_count(pair.far.pid)))
 
 
 def test_both_sides_can_pull_at_once(pair):

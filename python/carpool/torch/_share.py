@@ -4,7 +4,6 @@ What is shared is the built module, not its checkpoint: so tied weights, buffers
 saved, and weights that were fused or converted at load are all shared too. The segment holds the
 tensors, and a pickle of everything else in the module."""
 
-import bisect
 import copy
 import ctypes
 import io
@@ -22,8 +21,7 @@ from torch.utils.dlpack import from_dlpack
 from carpool import _native, _segments
 from carpool._publish import Contents
 from carpool._segments import Segment
-
-__all__ = ["private_bytes", "share"]
+from carpool.torch._tensors import measure_private, named_tensors
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -40,15 +38,6 @@ def _is_plain(tensor: object) -> bool:
         and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
         and not (tensor.is_conj() or tensor.is_neg())
     )
-
-
-def _named_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    yield from module.named_parameters(remove_duplicate=False)
-    yield from module.named_buffers(remove_duplicate=False)
-    for prefix, part in module.named_modules():
-        for name, value in vars(part).items():
-            if isinstance(value, torch.Tensor):
-                yield f"{prefix}.{name}".lstrip("."), value
 
 
 def _package_versions(names: Iterator[str]) -> dict[str, str]:
@@ -92,7 +81,7 @@ def _build(build: Callable[[], Module]) -> tuple[Module, dict[str, torch.Tensor]
     module = build()
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"build() must return a torch.nn.Module, not a {type(module).__name__}")
-    return module, {name: tensor for name, tensor in _named_tensors(module) if _is_plain(tensor)}
+    return module, {name: tensor for name, tensor in named_tensors(module) if _is_plain(tensor)}
 
 
 def _point_at(segment: Segment, tensors: dict[str, torch.Tensor]) -> None:
@@ -142,6 +131,8 @@ def _register_classes(module: torch.nn.Module) -> None:
 
 def _unpickle(segment: Segment) -> object:
     """Raises if this process cannot, or should not, trust the pickle."""
+    if _PICKLE not in segment.tensors():
+        raise ValueError("it cannot be pickled")
     if segment.owner not in (0, os.geteuid()):
         raise ValueError("it was pickled by another user")
     theirs = json.loads(segment.metadata[_PACKAGES])
@@ -155,11 +146,10 @@ def _unpickle(segment: Segment) -> object:
 def _attach(segment: Segment, build: Callable[[], Module]) -> Module:
     if segment.metadata.get(_FORMAT) != "1":
         raise FileExistsError(f"the segment {segment.name!r} was not made by carpool.torch.share")
-    if _PICKLE in segment.tensors():
-        try:
-            return cast(Module, _unpickle(segment))
-        except Exception as error:  # a pickle can raise anything
-            warnings.warn(f"building {segment.name!r} before sharing it: {error}", stacklevel=3)
+    try:
+        return cast(Module, _unpickle(segment))
+    except Exception as error:  # a pickle can raise anything
+        warnings.warn(f"building {segment.name!r} before sharing it: {error}", stacklevel=3)
     module, tensors = _build(build)
     _point_at(segment, tensors)
     return module
@@ -180,6 +170,10 @@ def share(
     The first caller builds. The others wait, for up to `timeout`, and attach without calling
     `build`. Writes to the tensors stay private to the caller. A warning says if any bytes could not
     be shared, or if this process had to build the module too."""
+    if isinstance(build, torch.nn.Module):
+        raise TypeError(
+            "pass a function that builds the module, so that only one process need run it"
+        )
     chosen = _segments.options(device=device, key=key, timeout=timeout, mode=mode, replace=replace)
     handle = _native.segment_open(name, chosen, True)
     try:
@@ -191,55 +185,7 @@ def share(
     except BaseException:
         _native.segment_abandon(handle)  # a traceback must not keep the others waiting
         raise
-    left = _measure(module, "maps")
+    left = measure_private(module, "maps")
     if left:
         warnings.warn(f"{left} bytes of {name!r} stay private to this process", stacklevel=2)
     return module
-
-
-def _pool_mappings(listing: str) -> list[list[int]]:
-    """For each mapping of pool memory: its start, its end, and the bytes copied on write."""
-    mappings: list[list[int]] = []
-    in_pool = False
-    with open(f"/proc/self/{listing}", errors="replace") as lines:
-        for line in lines:
-            first, _, rest = line.partition(" ")
-            if not first.endswith(":"):
-                in_pool = "/memfd:carpool " in rest
-                mappings += [[*(int(n, 16) for n in first.split("-")), 0]] if in_pool else []
-            elif in_pool and first == "Anonymous:":
-                mappings[-1][2] = int(rest.split()[0]) * 1024
-    return mappings
-
-
-def _storages(tensor: torch.Tensor) -> Iterator[tuple[int, int]]:
-    """The address and size of each; a stand-in for the address where it is hidden."""
-    if hasattr(tensor, "__tensor_flatten__"):
-        for name in tensor.__tensor_flatten__()[0]:
-            yield from _storages(getattr(tensor, name))
-    elif tensor.layout == torch.sparse_coo:
-        yield from _storages(tensor._indices())
-        yield from _storages(tensor._values())
-    elif tensor.layout != torch.strided:
-        yield id(tensor), tensor.numel() * tensor.element_size()
-    elif not tensor.is_meta:
-        yield tensor.untyped_storage().data_ptr(), tensor.untyped_storage().nbytes()
-
-
-def _measure(module: torch.nn.Module, listing: str) -> int:
-    mappings = _pool_mappings(listing)
-    private: dict[int, int] = {}
-    for _, tensor in _named_tensors(module):
-        for address, size in _storages(tensor):
-            index = bisect.bisect(mappings, address, key=lambda mapping: mapping[0]) - 1
-            if index >= 0 and address < mappings[index][1]:
-                private[mappings[index][0]] = mappings[index][2]
-            else:
-                private[address] = size
-    return sum(private.values())
-
-
-def private_bytes(module: torch.nn.Module) -> int:
-    """How much of the module's tensors this process has to itself: those that are not in a segment,
-    and the pages that it has written to."""
-    return _measure(module, "smaps")

@@ -1,0 +1,6 @@
+"""Carpool for PyTorch modules."""
+
+from carpool.torch._share import share
+from carpool.torch._tensors import private_bytes
+
+__all__ = ["private_bytes", "share"]
