@@ -132,7 +132,7 @@ def fd_count(pid="self"):
 
 
 def returns_to(before, measure):
-    """Waits until no count is higher than before. Another process may still be closing something."""
+    """Waits until no count is higher than before: another process may be yet to close an fd."""
     eventually(lambda: all(now <= then for now, then in zip(measure(), before, strict=True)))
 
 
