@@ -9,7 +9,8 @@
  * - Any thread may call any function, except that a draft is changed by one thread at a time, and
  *   a *_close() call must be the last use of its handle. Handles may be closed in any order, and
  *   closing NULL does nothing.
- * - A forked child keeps published segments. Its copies of other handles can only be closed. */
+ * - A forked child keeps published host segments, and its groups start empty.
+ * Its copies of other handles can only be closed. */
 #ifndef CARPOOL_H
 #define CARPOOL_H
 
@@ -34,22 +35,101 @@ typedef enum carpool_access {
     CARPOOL_COPY_ON_WRITE = 2, /* segments only: writes stay private to the handle */
 } carpool_access;
 
+/* ---- Groups: memory that sleeps and wakes together --------------------------------------------
+ */
+
+/* Wherever a group is taken, NULL stands for the process's default group. */
+typedef struct carpool_group carpool_group;
+typedef struct carpool_turn carpool_turn;
+
+typedef struct carpool_group_options {
+    size_t struct_size;
+    int32_t priority; /* among jobs of equal priority, the larger goes first and sleeps last */
+} carpool_group_options;
+
+/* The name is for messages. Closing the handle leaves the group's memory and turns as they are. */
+int carpool_group_create(const char *name, const carpool_group_options *options,
+                         carpool_group **group);
+void carpool_group_close(carpool_group *group);
+
+/* Lists of tags end with NULL. */
+typedef struct carpool_sleep_options {
+    size_t struct_size;
+    const char *const *tags;    /* what sleeps; default: everything */
+    const char *const *discard; /* buffers that are not saved this time, whatever their policy */
+} carpool_sleep_options;
+
+/* Gives back the physical memory and keeps the addresses, which must not be touched until the wake.
+ * Waits for this process's work on the devices first. A failure changes nothing: -EBUSY in a turn,
+ * or if memory is registered; -ENOMEM or -ENOSPC if there is nowhere to save it. In these calls the
+ * timeout limits the wait for others, not the copying. */
+int carpool_group_sleep(carpool_group *group, double timeout, const carpool_sleep_options *options);
+
+/* Filled in by the library, which may add fields at the end. */
+typedef struct carpool_buffer_info {
+    void *address;
+    uint64_t size;
+    const char *device;
+    const char *tag; /* may be NULL */
+} carpool_buffer_info;
+
+/* Hears, once, of each buffer that was discarded and now reads as zeros. It runs before the call
+ * returns, on the same thread, and must not use the group. */
+typedef void carpool_loss_handler(const carpool_buffer_info *buffer, void *context);
+
+typedef struct carpool_wake_options {
+    size_t struct_size;
+    const char *const *tags; /* what wakes; default: everything */
+    carpool_loss_handler *on_lost;
+    void *context;
+} carpool_wake_options;
+
+/* All or nothing. -ENOMEM if there is no room: outside a turn, it puts nobody to sleep. */
+int carpool_group_wake(carpool_group *group, double timeout, const carpool_wake_options *options);
+
+typedef struct carpool_turn_options {
+    size_t struct_size;
+    carpool_loss_handler *on_lost;
+    void *context;
+} carpool_turn_options;
+
+/* Makes the group resident until the turn is closed, by any thread. Idle groups are put to sleep to
+ * make room, and from now on so may this one be. A group may have many turns open. One that is
+ * begun by a thread that began another, still open, does not queue. -ENOMEM if waiting cannot help;
+ * -ETIMEDOUT names who is in the way. */
+int carpool_turn_begin(carpool_group *group, double timeout, const carpool_turn_options *options,
+                       carpool_turn **turn);
+void carpool_turn_close(carpool_turn *turn);
+
 /* ---- Buffers: private, zeroed pool memory ---------------------------------------------------- */
 
 typedef struct carpool_buffer carpool_buffer;
 
+typedef enum carpool_on_sleep {
+    CARPOOL_SAVE = 0,
+    CARPOOL_DISCARD = 1,
+    CARPOOL_CONSTANT = 2, /* saved at the first sleep only: write nothing after that */
+} carpool_on_sleep;
+
 typedef struct carpool_buffer_options {
     size_t struct_size;
-    const char *device; /* default "host" */
-    double timeout;     /* for the daemon's answer; 0 allows it 10 s */
+    const char *device; /* "host" (the default), "cuda:0", "hip:0", "ascend:0" or "opencl:0" */
+    double timeout;     /* for room; default: that of the group's turn, or else 10 s */
+    carpool_group *group;
+    const char *tag;
+    carpool_on_sleep on_sleep;
 } carpool_buffer_options;
 
-/* -ENOMEM if the pool refuses. The memory is backed on return, so touching it cannot fail. */
+/* -ENOMEM if the pool or a quota refuses. The memory is backed on return, so touching it cannot
+ * fail. Inside a turn, idle groups are put to sleep to make room. */
 int carpool_buffer_alloc(uint64_t size, const carpool_buffer_options *options,
                          carpool_buffer **buffer);
 void *carpool_buffer_address(const carpool_buffer *buffer);
 uint64_t carpool_buffer_size(const carpool_buffer *buffer);
 const char *carpool_buffer_device(const carpool_buffer *buffer);
+bool carpool_buffer_asleep(const carpool_buffer *buffer);
+
+/* Waits for this process's work on the device, as the vendors' own calls to free do. */
 void carpool_buffer_close(carpool_buffer *buffer);
 
 /* ---- Segments: named pool memory ------------------------------------------------------------- */
@@ -65,6 +145,8 @@ typedef struct carpool_segment_options {
     carpool_access access; /* of an attachment; a draft is always writable */
     uint32_t mode;         /* of a new segment, as for a file; default 0600 */
     bool replace;          /* publishing the draft supersedes a segment of the same name */
+    carpool_group *group;  /* a read-only attachment on a card sleeps with it; others stay awake */
+    const char *tag;
 } carpool_segment_options;
 
 /* Filled in by the library, which may add fields at the end. */
@@ -97,8 +179,16 @@ int carpool_segment_claim(const char *name, const carpool_segment_options *optio
 int carpool_segment_reserve(carpool_segment *draft, uint64_t size);
 
 /* Makes the draft the name's newest version, and the handle an attachment at the same address.
- * Unless `writable`, the kernel refuses every later write, this process's too. */
+ * Unless `writable`, every later write is a fault, in this process too. */
 int carpool_segment_publish(carpool_segment *draft, bool writable);
+
+/* Moves an attachment to the newest version, at the same addresses. Private changes are dropped,
+ * and earlier results of carpool_segment_metadata() and _key() end. No other thread may use the
+ * handle meanwhile. -ENOENT if nothing newer comes in time; -EINVAL if its layout differs; -EBUSY
+ * if the memory is asleep or registered. */
+int carpool_segment_refresh(carpool_segment *segment, double timeout);
+
+bool carpool_segment_asleep(const carpool_segment *segment);
 
 /* NULL while a draft has no memory. */
 void *carpool_segment_address(const carpool_segment *segment);
@@ -141,12 +231,34 @@ const char *carpool_segment_metadata(const carpool_segment *segment, size_t inde
                                      const char **name);
 const char *carpool_segment_key(const carpool_segment *segment);
 
+/* ---- Memory and devices ---------------------------------------------------------------------- */
+
+/* Copies between the host and a device, or within either, after this process's work on that device
+ * has ended. It need not be pool memory; if it is, it must be awake. */
+int carpool_memory_copy(const char *device, void *to, const void *from, uint64_t size);
+
+/* Where kernels on `device` find a byte of a host buffer or segment. For a card, the memory is then
+ * pinned, and cannot sleep or be refreshed, until it is closed. */
+int carpool_memory_device_address(const void *address, const char *device, void **device_address);
+
+struct _cl_command_queue;
+struct _cl_mem;
+
+/* Makes a cl_mem over host or OpenCL pool memory, with no copy, in the queue's context. It keeps
+ * the memory alive until the caller releases it. The queue is finished before the memory sleeps. */
+int carpool_memory_cl_mem(void *address, uint64_t size, struct _cl_command_queue *queue,
+                          struct _cl_mem **object);
+
 /* ---- The daemon's ledger --------------------------------------------------------------------- */
 
 typedef struct carpool_device_info {
     const char *name;
     uint64_t capacity; /* of the pool */
     uint64_t used;
+    uint64_t spare;    /* kept by tenants for reuse; it counts as free */
+    uint64_t reserved; /* free, and held by the daemon against outsiders */
+    const char *model;
+    const char *problem; /* NULL, or why it cannot be used. The name may then be a kind: "cuda". */
 } carpool_device_info;
 
 typedef struct carpool_tenant_info {
@@ -158,6 +270,7 @@ typedef struct carpool_tenant_info {
     uint64_t shared;   /* the part of that which is attachments */
     uint64_t asleep;
     uint64_t preemptions;
+    uint64_t saved; /* host memory that holds copies of its buffers on cards */
 } carpool_tenant_info;
 
 /* Each visits one snapshot. An entry lives until its visitor returns; a result other than 0 ends

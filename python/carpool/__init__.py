@@ -1,12 +1,13 @@
-"""Named memory that outlives processes, and one-sided transfers between them."""
+"""Accelerator and host memory that processes share, take turns with, and move between them."""
 
 import importlib
 from types import ModuleType
 from typing import TYPE_CHECKING
 
-from carpool import _native
+from carpool import _groups, _native
 from carpool._errors import DeadlineExceeded
-from carpool._memory import Buffer, DeviceInfo, alloc, devices
+from carpool._groups import Group, Turn
+from carpool._memory import Buffer, DeviceInfo, devices
 from carpool._publish import publish
 from carpool._regions import Blocks, Region, RemoteRegion
 from carpool._segments import Segment, SegmentInfo, Tensor, create, load, remove, segments
@@ -15,12 +16,18 @@ from carpool._transfer import Notification, Peer, Request, TransferEngine
 
 __version__ = _native.version
 
+alloc = _groups.default.alloc
+sleep = _groups.default.sleep
+wake = _groups.default.wake
+turn = _groups.default.turn
+
 # Leaves out open(), so that a star import does not hide the built-in.
 __all__ = [
     "Blocks",
     "Buffer",
     "DeadlineExceeded",
     "DeviceInfo",
+    "Group",
     "Notification",
     "Peer",
     "Region",
@@ -30,6 +37,7 @@ __all__ = [
     "SegmentInfo",
     "Tensor",
     "TransferEngine",
+    "Turn",
     "alloc",
     "create",
     "devices",
@@ -37,6 +45,9 @@ __all__ = [
     "publish",
     "remove",
     "segments",
+    "sleep",
+    "turn",
+    "wake",
 ]
 
 if TYPE_CHECKING:

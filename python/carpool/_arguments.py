@@ -1,6 +1,7 @@
 """Checks and conversions of arguments, and the life of a handle."""
 
 import operator
+import sys
 from typing import Self, SupportsIndex
 
 from carpool import _native
@@ -21,16 +22,30 @@ def nonzero_seconds(value: float | None, what: str) -> float:
     return seconds(value, what) or 1e-9
 
 
-def natural(value: SupportsIndex, what: str, limit: int = 2**63 - 1) -> int:
+def integer(value: SupportsIndex, what: str, least: int, most: int) -> int:
     number = operator.index(value)
-    if not 0 <= number <= limit:
-        raise ValueError(f"the {what} must be from 0 to {limit}, not {number}")
+    if not least <= number <= most:
+        raise ValueError(f"the {what} must be from {least} to {most}, not {number}")
     return number
 
 
+def natural(value: SupportsIndex, what: str, limit: int = 2**63 - 1) -> int:
+    return integer(value, what, 0, limit)
+
+
 def device_name(device: object) -> str | None:
-    """A torch.device prints as its name."""
-    return None if device is None else str(device)
+    """PyTorch has its own names for AMD's and Ascend's cards, and a current device."""
+    if device is None:
+        return None
+    name, torch = str(device), sys.modules.get("torch")
+    kind, colon, ordinal = name.partition(":")
+    if kind == "npu":
+        return f"ascend{colon}{ordinal}"
+    if kind != "cuda" or not hasattr(torch, "cuda") or torch is None:
+        return name
+    if not colon:
+        ordinal = str(torch.cuda.current_device() if torch.cuda.is_initialized() else 0)
+    return f"{'hip' if torch.version.hip else 'cuda'}:{ordinal}"
 
 
 class Closeable:

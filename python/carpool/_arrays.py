@@ -8,6 +8,17 @@ from carpool import _native
 
 DLPACK_CPU = 1
 _DLPACK_HOST_DEVICES = (DLPACK_CPU, 3, 11)  # with the pinned memory of CUDA and ROCm
+_DLPACK_CARDS = {"cuda": 2, "hip": 10, "ascend": 12}  # the last is DLPack's "extension device"
+_KIND_OF_DLPACK = {2: "cuda", 13: "cuda", 10: "hip"}  # with CUDA's managed memory
+
+
+def is_on_host(device: str) -> bool:
+    return device.partition(":")[0] not in _DLPACK_CARDS
+
+
+def dlpack_device(device: str) -> tuple[int, int]:
+    kind, _, ordinal = device.partition(":")
+    return (DLPACK_CPU, 0) if is_on_host(device) else (_DLPACK_CARDS[kind], int(ordinal))
 
 
 class DType(NamedTuple):
@@ -43,6 +54,7 @@ class Array(NamedTuple):
     item_size: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in bytes
+    device: str = "host"
 
     @property
     def size(self) -> int:
@@ -67,6 +79,10 @@ class Array(NamedTuple):
             expected *= length
         return True
 
+    def is_row_major(self) -> bool:
+        steps = zip(self.shape, self.strides, row_major(self.shape, self.item_size), strict=True)
+        return all(length == 1 or stride == expected for length, stride, expected in steps)
+
     def view(self) -> _native.View:
         format = (self.dtype and self.dtype.buffer_format) or "B"
         return _native.View(
@@ -80,8 +96,8 @@ class Array(NamedTuple):
         )
 
 
-def bytes_at(owner: object, address: int, size: int, read_only: bool) -> Array:
-    return Array(owner, address, read_only, DTYPES["U8"], 1, (size,), (1,))
+def bytes_at(owner: object, address: int, size: int, read_only: bool, device: str) -> Array:
+    return Array(owner, address, read_only, DTYPES["U8"], 1, (size,), (1,), device)
 
 
 def row_major(shape: Sequence[int], item_size: int) -> tuple[int, ...]:
@@ -111,14 +127,15 @@ def _from_dlpack(source: Any) -> Array:
             capsule = source.__dlpack__()
     except BufferError as error:
         raise ValueError(f"the array does not give access to its memory: {error}") from error
-    address, device, read_only, kind, shape, strides = _native.describe_dlpack(capsule)
-    if device not in _DLPACK_HOST_DEVICES:
-        raise ValueError("the array is not in host memory")
+    address, (device, ordinal), read_only, kind, shape, strides = _native.describe_dlpack(capsule)
+    if device not in _DLPACK_HOST_DEVICES and device not in _KIND_OF_DLPACK:
+        raise ValueError("the array is not in host, CUDA or HIP memory")
+    place = "host" if device in _DLPACK_HOST_DEVICES else f"{_KIND_OF_DLPACK[device]}:{ordinal}"
     size, odd_bits = divmod(kind[1] * kind[2], 8)
     if odd_bits:
         raise ValueError("the array's items are not whole bytes")
     in_bytes = row_major(shape, size) if strides is None else tuple(n * size for n in strides)
-    return Array(capsule, address, read_only, _BY_DLPACK.get(kind), size, shape, in_bytes)
+    return Array(capsule, address, read_only, _BY_DLPACK.get(kind), size, shape, in_bytes, place)
 
 
 def _from_buffer(source: Any) -> Array:
@@ -151,3 +168,30 @@ def describe(source: Any) -> Array:
     if hasattr(source, "__array_interface__") and hasattr(source, "strides"):
         return _from_numpy(source)
     return _from_dlpack(source) if hasattr(source, "__dlpack__") else _from_buffer(source)
+
+
+def _on_host(array: Array) -> Array:
+    """The array itself, or a copy of its extent with the same layout."""
+    if is_on_host(array.device):
+        return array
+    start, end = array.extent()
+    room = describe(bytearray(end - start))
+    _native.memory_copy(array.device, room.address, start, end - start)
+    address = room.address + array.address - start
+    return array._replace(owner=room.owner, address=address, device="host")
+
+
+def copy_into(room: Array, source: Array) -> None:
+    """Fills contiguous memory with an array's items in row-major order, between any devices."""
+    if not source.size:
+        return
+    if not source.is_row_major():
+        gathered = room if is_on_host(room.device) else describe(bytearray(source.size))
+        _native.gather(gathered.view(), _on_host(source).view())
+        if gathered is room:
+            return
+        source = gathered
+    if not is_on_host(room.device) and source.device != room.device:
+        source = _on_host(source)
+    device = source.device if is_on_host(room.device) else room.device
+    _native.memory_copy(device, room.address, source.address, source.size)

@@ -14,7 +14,13 @@ class NotFoundInTimeError(FileNotFoundError, TimeoutError):
     """A name was waited for and did not appear."""
 
 
+class NoDeviceError(OSError, ValueError):
+    """The name is that of a device, but this process or the daemon cannot use one."""
+
+
 def from_errno(code: int, message: str) -> Exception:
+    if code == errno.ENODEV:
+        return NoDeviceError(code, message)
     if code == errno.EINVAL:
         return ValueError(message)
     if code == errno.ENOMEM:

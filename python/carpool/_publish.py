@@ -2,11 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from carpool import _arrays, _native, _segments
 from carpool._arrays import Array
 from carpool._segments import Segment
+
+if TYPE_CHECKING:
+    from carpool._groups import Group
 
 ALIGNMENT = 256
 _LARGEST_ITEM = 16
@@ -61,7 +64,7 @@ def _merge_overlapping(arrays: dict[str, Array]) -> tuple[list[_Run], dict[str, 
             runs.append(_Run(array))
         end = max(end, high)
         run = runs[-1]
-        run.source = _arrays.bytes_at(None, start, end - start, read_only=True)
+        run.source = _arrays.bytes_at(None, start, end - start, True, array.device)
         run.tensors[name] = low - start, array
         run.lead = start % _LARGEST_ITEM if (low - start) % array.item_size else run.lead
     return runs, left
@@ -113,10 +116,9 @@ class Contents:
         }
         for name in self._arrays:
             _add_tensor(draft, name, *placed[name])
-        base = _native.segment_address(draft, False)
+        whole = Segment(draft, "rw")
         for start, run in self._runs:
-            room = _arrays.bytes_at(draft, base + start, run.source.size, read_only=False)
-            _native.copy_array(room.view(), run.source.view())
+            _arrays.copy_into(whole._part(start, run.source.size), run.source)
 
 
 def publish(
@@ -129,12 +131,15 @@ def publish(
     metadata: Mapping[str, str] | None = None,
     key: str | None = None,
     mode: int = 0o600,
+    group: "Group | None" = None,
 ) -> Segment:
     """Copies arrays into a new segment, and attaches to it. With `replace`, the swap is atomic."""
     if not isinstance(tensors, Mapping):
         raise TypeError(f"tensors must map names to arrays, and is a {type(tensors).__name__}")
     contents = Contents(tensors)
-    draft = _segments.create(name, contents.size, device, replace=replace, key=key, mode=mode)
+    draft = _segments.create(
+        name, contents.size, device, replace=replace, key=key, mode=mode, group=group
+    )
     try:
         contents.fill(draft._open_handle(), metadata or {})
         return draft.publish(writable)

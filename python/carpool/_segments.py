@@ -3,12 +3,15 @@
 import os
 import threading
 from dataclasses import dataclass
-from typing import Literal, Self, SupportsIndex
+from typing import TYPE_CHECKING, Literal, Self, SupportsIndex
 
 from carpool import _arrays, _errors, _native
 from carpool._arguments import Closeable, device_name, natural, seconds
 from carpool._arrays import DTYPES, Array
-from carpool._memory import PoolMemory, inherited
+from carpool._memory import FlatMemory, PoolMemory, inherited
+
+if TYPE_CHECKING:
+    from carpool._groups import Group
 
 Access = Literal["r", "rw", "copy_on_write"]
 _ACCESS_CODES = {"r": 0, "rw": 1, "copy_on_write": 2}
@@ -34,12 +37,14 @@ class _Mapping:
         self.handle = handle
         self.access = access
         self.through_scratch = through_scratch
+        self.device = SegmentInfo(*_native.segment_describe(handle)[0]).device
 
     def bytes_at(self, offset: int, size: int, scratch: bool) -> Array:
-        scratch = self.through_scratch or (scratch and self.access == "r")
+        scratch = scratch and self.access == "r" and _arrays.is_on_host(self.device)
+        scratch = scratch or self.through_scratch
         address = inherited(_native.segment_address(self.handle, scratch), "draft")
         read_only = self.access == "r" and not scratch
-        return _arrays.bytes_at(self.handle, address + offset, size, read_only)
+        return _arrays.bytes_at(self.handle, address + offset, size, read_only, self.device)
 
 
 class Tensor(PoolMemory):
@@ -55,7 +60,11 @@ class Tensor(PoolMemory):
         self.shape = fields[4]
         self.strides = fields[5]  # in elements
 
-    def _array(self, scratch: bool = False) -> Array:
+    @property
+    def asleep(self) -> bool:
+        return _native.segment_asleep(self._mapping.handle)
+
+    def _place(self, scratch: bool = False) -> Array:
         flat = self._mapping.bytes_at(self.offset, self.size, scratch)
         dtype = DTYPES[self.dtype]
         if dtype.bits >= 8:
@@ -73,13 +82,13 @@ class Tensor(PoolMemory):
         return f"<carpool.Tensor {self.name!r}: {self.dtype} {list(self.shape)} on {self.device}>"
 
 
-class Segment(PoolMemory, Closeable):
+class Segment(FlatMemory, Closeable):
     """An attachment to one version of a segment, or a draft. As an array it is flat bytes."""
 
     def __init__(self, handle: _native.Handle, access: Access, scratch: bool = False) -> None:
         self._handle = handle
         self._mapping: _Mapping | None = _Mapping(handle, access, scratch)
-        self._publishing = threading.Lock()
+        self._changing = threading.Lock()
         self._describe(handle)
 
     def _describe(self, handle: _native.Handle) -> None:
@@ -92,6 +101,7 @@ class Segment(PoolMemory, Closeable):
         self.owner = info.owner
         self.writable = info.writable  # False: sealed by the kernel
         self.key = key
+        self._metadata = _native.segment_metadata(handle)  # a refresh frees the library's
 
     def _open_mapping(self) -> _Mapping:
         mapping = self._mapping
@@ -99,12 +109,16 @@ class Segment(PoolMemory, Closeable):
             raise ValueError(f"the segment {self.name!r} is closed")
         return mapping
 
-    def _array(self, scratch: bool = False) -> Array:
+    def _place(self, scratch: bool = False) -> Array:
         return self._open_mapping().bytes_at(0, self.size, scratch)
 
     @property
+    def asleep(self) -> bool:
+        return _native.segment_asleep(self._open_mapping().handle)
+
+    @property
     def metadata(self) -> dict[str, str]:
-        return dict(_native.segment_metadata(self._open_handle()))
+        return dict(self._metadata)
 
     def tensors(self) -> dict[str, Tensor]:
         """Views of the segment, not copies."""
@@ -116,7 +130,7 @@ class Segment(PoolMemory, Closeable):
         """Makes this draft the name's newest version. Unless `writable`, the kernel then refuses
         every write: one through an array that was made earlier is a segmentation fault."""
         mapping = self._open_mapping()
-        with self._publishing:
+        with self._changing:
             try:
                 _native.segment_publish(mapping.handle, writable)
             finally:
@@ -125,11 +139,24 @@ class Segment(PoolMemory, Closeable):
                     mapping.access = "r"
         return self
 
+    def refresh(self, timeout: float | None = 0) -> bool:
+        """Moves to the newest version at the same addresses, so that existing arrays show it. Gives
+        False if none comes in time. Raises ValueError, changing nothing, if its layout differs."""
+        handle = self._open_mapping().handle
+        with self._changing:
+            try:
+                _native.segment_refresh(handle, seconds(timeout))
+            except FileNotFoundError:
+                return False
+            finally:
+                self._describe(handle)
+        return True
+
     def close(self) -> None:
         """Detaches, or discards a draft. The memory stays while an array or tensor uses it."""
         handle, self._handle, self._mapping = self._handle, None, None
-        if handle is not None:
-            with self._publishing:
+        if handle is not None and not self.version:
+            with self._changing:
                 _native.segment_abandon(handle)
 
     def __repr__(self) -> str:
@@ -146,13 +173,16 @@ def options(
     access: Access = "r",
     mode: int = 0o600,
     replace: bool = False,
+    group: "Group | None" = None,
+    tag: str | None = None,
 ) -> "_native.SegmentOptions":
     if access not in _ACCESS_CODES:
         raise ValueError(f'the access must be "r", "rw" or "copy_on_write", not {access!r}')
     if not 0 < mode <= 0o777:
         raise ValueError(f"the mode must be from 0o1 to 0o777, not {mode:#o}")
     version = natural(newer_than or 0, "version")
-    return device_name(device), key, seconds(timeout), version, _ACCESS_CODES[access], mode, replace
+    place = device_name(device), key, seconds(timeout), version
+    return *place, _ACCESS_CODES[access], mode, replace, group._handle if group else None, tag
 
 
 def open(
@@ -163,10 +193,20 @@ def open(
     access: Access = "r",
     newer_than: int | None = None,
     key: str | None = None,
+    group: "Group | None" = None,
+    tag: str | None = None,
 ) -> Segment:
     """Attaches to the newest version. If there is none in time, raises FileNotFoundError,
     which after a wait is a TimeoutError too."""
-    chosen = options(device=device, key=key, timeout=timeout, newer_than=newer_than, access=access)
+    chosen = options(
+        device=device,
+        key=key,
+        timeout=timeout,
+        newer_than=newer_than,
+        access=access,
+        group=group,
+        tag=tag,
+    )
     try:
         return Segment(_native.segment_open(name, chosen, False), access)
     except FileNotFoundError as error:
@@ -181,9 +221,10 @@ def create(
     replace: bool = False,
     key: str | None = None,
     mode: int = 0o600,
+    group: "Group | None" = None,
 ) -> Segment:
     """Makes a zeroed draft, which nobody else sees until it is published."""
-    chosen = options(device=device, key=key, mode=mode, replace=replace)
+    chosen = options(device=device, key=key, mode=mode, replace=replace, group=group)
     return Segment(_native.segment_create(name, natural(size, "size"), chosen), "rw")
 
 
@@ -198,12 +239,18 @@ def load(
     key: str | None = None,
     mode: int = 0o600,
     progress: bool = True,
+    group: "Group | None" = None,
+    tag: str | None = None,
 ) -> Segment:
     """Loads a safetensors file, a model folder, or any other file as bytes. The first caller loads;
     the others wait for it, for up to `timeout`, and attach."""
     if access not in ("r", "copy_on_write"):
         raise ValueError(f'the access must be "r" or "copy_on_write", not {access!r}')
-    chosen = options(device=device, key=key, timeout=timeout, mode=mode, replace=replace)
+    chosen = options(
+        device=device, key=key, timeout=timeout, mode=mode, replace=replace, group=group, tag=tag
+    )
+    if access == "copy_on_write" and not _arrays.is_on_host(chosen[0] or "host"):
+        raise ValueError(f"only host memory can be copied on write, not {chosen[0]}")
     handle = _native.segment_load(name, os.fsencode(path), chosen, progress)
     return Segment(handle, access, scratch=access == "copy_on_write")
 

@@ -239,6 +239,8 @@ class TransferEngine:
         if access not in ("r", "rw"):
             raise ValueError(f'the access must be "r" or "rw", not {access!r}')
         array = _arrays.describe(memory)
+        if not _arrays.is_on_host(array.device):
+            raise ValueError(f"transfers take host memory, and this is on {array.device}")
         if not array.is_dense():
             raise ValueError(
                 "the array has gaps or repeats, and a copy would not see transfers; register the "

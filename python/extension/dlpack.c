@@ -3,7 +3,6 @@
 
 #include <stdlib.h>
 
-#define DEVICE_CPU 1
 #define FLAG_READ_ONLY 1
 #define FLAG_COPIED 2
 
@@ -68,11 +67,10 @@ static void destroy_capsule(PyObject *capsule) {
 
 PyObject *view_to_dlpack(PyObject *self, PyObject *arguments) {
     const view *source = (const view *)self;
-    dl_tensor tensor = {
-        .data = source->address, .device_type = DEVICE_CPU, .dimensions = source->dimensions};
+    dl_tensor tensor = {.data = source->address, .dimensions = source->dimensions};
     int versioned = 0, copied = 0;
-    if (!PyArg_ParseTuple(arguments, "bbHpp", &tensor.code, &tensor.bits, &tensor.lanes, &versioned,
-                          &copied))
+    if (!PyArg_ParseTuple(arguments, "bbHiipp", &tensor.code, &tensor.bits, &tensor.lanes,
+                          &tensor.device_type, &tensor.device_id, &versioned, &copied))
         return NULL;
     exported *fresh = malloc(sizeof *fresh + 2 * sizeof(int64_t) * (size_t)source->dimensions);
     if (!fresh)
@@ -107,8 +105,8 @@ PyObject *describe_dlpack(MODULE, PyObject *capsule) {
     const dl_tensor *tensor = modern ? &modern->tensor : &((const dl_legacy *)managed)->tensor;
     size_t count = (size_t)tensor->dimensions;
     return Py_BuildValue(
-        "KiN(iii)NN", (uintptr_t)tensor->data + tensor->byte_offset, tensor->device_type,
-        PyBool_FromLong(modern && (modern->flags & FLAG_READ_ONLY)), tensor->code, tensor->bits,
-        tensor->lanes, tuple_of_integers(tensor->shape, count),
+        "K(ii)N(iii)NN", (uintptr_t)tensor->data + tensor->byte_offset, tensor->device_type,
+        tensor->device_id, PyBool_FromLong(modern && (modern->flags & FLAG_READ_ONLY)),
+        tensor->code, tensor->bits, tensor->lanes, tuple_of_integers(tensor->shape, count),
         tensor->strides ? tuple_of_integers(tensor->strides, count) : Py_NewRef(Py_None));
 }

@@ -66,13 +66,20 @@ int as_address(PyObject *number, void *pointer);
 
 PyObject *tuple_of_integers(const int64_t *numbers, size_t count);
 
+PyObject *segment_info_to_tuple(const carpool_segment_info *info);
+
 /* Takes over `item`, which may be NULL. False after raising. */
 bool list_take(PyObject *list, PyObject *item);
 
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec);
 bool add_view_types(PyObject *module);
 
-extern PyMethodDef memory_methods[], array_methods[], transfer_methods[];
+/* "O&" converters: from a group's handle or None, and from BufferOptions in _native.pyi. */
+int as_group(PyObject *object, void *pointer);
+int as_buffer_options(PyObject *tuple, void *pointer);
+
+extern PyMethodDef memory_methods[], array_methods[], transfer_methods[], group_methods[],
+    device_methods[], allocator_methods[], listing_methods[];
 
 /* Memory with a layout. It has the buffer protocol, and makes DLPack capsules. */
 typedef struct view {

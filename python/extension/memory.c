@@ -1,9 +1,7 @@
-/* Buffers, segments and the daemon's listings. */
+/* Buffers and segments. */
 #include "extension.h"
 
 #include "loader/loader.h"
-
-#include <errno.h>
 
 HANDLE_KIND(buffer)
 HANDLE_KIND(segment)
@@ -13,24 +11,49 @@ static int as_segment_options(PyObject *tuple, void *pointer) {
     carpool_segment_options *options = pointer;
     *options = (carpool_segment_options){.struct_size = sizeof *options};
     int access = 0, replace = 0;
-    int parsed =
-        PyArg_ParseTuple(tuple, "zzdKiIp", &options->device, &options->key, &options->timeout,
-                         &options->newer_than, &access, &options->mode, &replace);
+    int parsed = PyArg_ParseTuple(tuple, "zzdKiIpO&z", &options->device, &options->key,
+                                  &options->timeout, &options->newer_than, &access, &options->mode,
+                                  &replace, as_group, &options->group, &options->tag);
     options->access = (carpool_access)access;
     options->replace = replace;
     return parsed;
 }
 
+int as_buffer_options(PyObject *tuple, void *pointer) {
+    carpool_buffer_options *options = pointer;
+    *options = (carpool_buffer_options){.struct_size = sizeof *options};
+    int on_sleep = 0;
+    int parsed = PyArg_ParseTuple(tuple, "O&zzi", as_group, &options->group, &options->device,
+                                  &options->tag, &on_sleep);
+    options->on_sleep = (carpool_on_sleep)on_sleep;
+    return parsed;
+}
+
+static PyObject *buffer_check(MODULE, PyObject *tuple) {
+    carpool_buffer_options options;
+    blocking call;
+    return as_buffer_options(tuple, &options)
+               ? none_or_raise(WITHOUT_GIL(&call, carpool_private_buffer_check(&options)))
+               : NULL;
+}
+
 static PyObject *buffer_alloc(MODULE, PyObject *arguments) {
-    carpool_buffer_options options = {.struct_size = sizeof options};
+    carpool_buffer_options options;
     uint64_t size = 0;
-    if (!PyArg_ParseTuple(arguments, "Kz", &size, &options.device))
+    if (!PyArg_ParseTuple(arguments, "KO&", &size, as_buffer_options, &options))
         return NULL;
     blocking call;
     carpool_buffer *buffer = NULL;
     int status = BLOCKING(&call, carpool_buffer_alloc(size, &options, &buffer));
     PyObject *wrapped = handle_wrap(status, buffer, close_buffer, NULL);
-    return wrapped ? Py_BuildValue("Ns", wrapped, carpool_buffer_device(buffer)) : NULL;
+    return wrapped ? Py_BuildValue("NsK", wrapped, carpool_buffer_device(buffer),
+                                   (uintptr_t)carpool_buffer_address(buffer))
+                   : NULL;
+}
+
+static PyObject *buffer_asleep(MODULE, PyObject *object) {
+    carpool_buffer *buffer = NULL;
+    return as_buffer(object, &buffer) ? PyBool_FromLong(carpool_buffer_asleep(buffer)) : NULL;
 }
 
 static PyObject *buffer_address(MODULE, PyObject *object) {
@@ -95,6 +118,20 @@ static PyObject *segment_publish(MODULE, PyObject *arguments) {
     return none_or_raise(BLOCKING(&call, carpool_segment_publish(draft, writable)));
 }
 
+static PyObject *segment_refresh(MODULE, PyObject *arguments) {
+    carpool_segment *segment = NULL;
+    double timeout = 0;
+    blocking call;
+    if (!PyArg_ParseTuple(arguments, "O&d", as_segment, &segment, &timeout))
+        return NULL;
+    return none_or_raise(BLOCKING(&call, carpool_segment_refresh(segment, timeout)));
+}
+
+static PyObject *segment_asleep(MODULE, PyObject *object) {
+    carpool_segment *segment = NULL;
+    return as_segment(object, &segment) ? PyBool_FromLong(carpool_segment_asleep(segment)) : NULL;
+}
+
 static PyObject *segment_abandon(MODULE, PyObject *object) {
     carpool_segment *segment = NULL;
     blocking call;
@@ -121,7 +158,7 @@ static PyObject *segment_address(MODULE, PyObject *arguments) {
     return status < 0 ? none_or_raise(status) : PyLong_FromVoidPtr(address);
 }
 
-static PyObject *info_to_tuple(const carpool_segment_info *info) {
+PyObject *segment_info_to_tuple(const carpool_segment_info *info) {
     return Py_BuildValue("sssKKIIIN", info->name, info->name_space, info->device, info->size,
                          info->version, info->owner, info->mode, info->attached,
                          PyBool_FromLong(info->writable));
@@ -132,7 +169,7 @@ static PyObject *segment_describe(MODULE, PyObject *object) {
     if (!as_segment(object, &segment))
         return NULL;
     const char *key = carpool_segment_key(segment); /* it may hold a path that is not UTF-8 */
-    return Py_BuildValue("NN", info_to_tuple(carpool_segment_describe(segment)),
+    return Py_BuildValue("NN", segment_info_to_tuple(carpool_segment_describe(segment)),
                          key ? PyUnicode_DecodeFSDefault(key) : Py_NewRef(Py_None));
 }
 
@@ -188,52 +225,12 @@ static PyObject *segment_add_metadata(MODULE, PyObject *arguments) {
     return none_or_raise(carpool_segment_add_metadata(draft, name, value));
 }
 
-/* A listing is fetched without the GIL, which each visit takes. */
-typedef struct collection {
-    blocking call;
-    PyObject *list;
-} collection;
-
-static void visit_begin(collection *collection) {
-    PyEval_RestoreThread(collection->call.python);
-}
-
-static int visit_end(collection *collection, PyObject *item) {
-    bool added = list_take(collection->list, item);
-    collection->call.python = PyEval_SaveThread();
-    return added ? 0 : -ENOMEM;
-}
-
-static int visit_device(const carpool_device_info *info, void *collection) {
-    visit_begin(collection);
-    return visit_end(collection, Py_BuildValue("sKK", info->name, info->capacity, info->used));
-}
-
-static int visit_segment(const carpool_segment_info *info, void *collection) {
-    visit_begin(collection);
-    return visit_end(collection, info_to_tuple(info));
-}
-
-static PyObject *collected(collection *collection, int status) {
-    if (status == 0)
-        return collection->list;
-    Py_XDECREF(collection->list);
-    return none_or_raise(status);
-}
-
-static PyObject *device_list(MODULE, PyObject *Py_UNUSED(nothing)) {
-    collection all = {.list = PyList_New(0)};
-    return collected(&all, BLOCKING(&all.call, carpool_device_list(visit_device, &all)));
-}
-
-static PyObject *segment_list(MODULE, PyObject *everywhere) {
-    collection all = {.list = PyList_New(0)};
-    return collected(&all, BLOCKING(&all.call, carpool_segment_list(everywhere == Py_True,
-                                                                    visit_segment, &all)));
-}
-
 PyMethodDef memory_methods[] = {{"buffer_alloc", buffer_alloc, METH_VARARGS, NULL},
                                 {"buffer_address", buffer_address, METH_O, NULL},
+                                {"buffer_check", buffer_check, METH_O, NULL},
+                                {"buffer_asleep", buffer_asleep, METH_O, NULL},
+                                {"segment_asleep", segment_asleep, METH_O, NULL},
+                                {"segment_refresh", segment_refresh, METH_VARARGS, NULL},
                                 {"segment_open", segment_open, METH_VARARGS, NULL},
                                 {"segment_create", segment_create, METH_VARARGS, NULL},
                                 {"segment_load", segment_load, METH_VARARGS, NULL},
@@ -247,6 +244,4 @@ PyMethodDef memory_methods[] = {{"buffer_alloc", buffer_alloc, METH_VARARGS, NUL
                                 {"segment_metadata", segment_metadata, METH_O, NULL},
                                 {"segment_add_tensor", segment_add_tensor, METH_VARARGS, NULL},
                                 {"segment_add_metadata", segment_add_metadata, METH_VARARGS, NULL},
-                                {"segment_list", segment_list, METH_O, NULL},
-                                {"device_list", device_list, METH_NOARGS, NULL},
                                 {0}};

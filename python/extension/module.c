@@ -13,7 +13,9 @@ PyObject *none_or_raise(int status) {
         return NULL;
     if (status >= 0)
         Py_RETURN_NONE;
-    PyObject *error = PyObject_CallFunction(make_error, "is", -status, carpool_error());
+    const char *text = carpool_error();
+    PyObject *error = PyObject_CallFunction(
+        make_error, "iN", -status, PyUnicode_DecodeUTF8(text, (Py_ssize_t)strlen(text), "replace"));
     if (error)
         PyErr_SetObject((PyObject *)Py_TYPE(error), error);
     Py_XDECREF(error);
@@ -100,11 +102,12 @@ static bool fill(PyObject *module) {
     make_error = errors ? PyObject_GetAttrString(errors, "from_errno") : NULL;
     Py_XDECREF(errors);
     handle_type = make_error ? add_type(module, &spec) : NULL;
-    return handle_type && add_view_types(module) &&
-           PyModule_AddFunctions(module, memory_methods) == 0 &&
-           PyModule_AddFunctions(module, array_methods) == 0 &&
-           PyModule_AddFunctions(module, transfer_methods) == 0 &&
-           PyModule_AddStringConstant(module, "version", carpool_version()) == 0;
+    PyMethodDef *tables[] = {memory_methods, array_methods,     transfer_methods, group_methods,
+                             device_methods, allocator_methods, listing_methods,  NULL};
+    bool good = handle_type && add_view_types(module);
+    for (PyMethodDef **table = tables; good && *table; table++)
+        good = PyModule_AddFunctions(module, *table) == 0;
+    return good && PyModule_AddStringConstant(module, "version", carpool_version()) == 0;
 }
 
 PyMODINIT_FUNC PyInit__native(void) { // NOLINT(bugprone-reserved-identifier): Python's choice

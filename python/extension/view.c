@@ -1,13 +1,8 @@
-/* The buffer protocol in both directions, and copying arrays into pool memory. */
+/* The buffer protocol in both directions, and gathering strided arrays. */
 #include "extension.h"
 
-#include "base/copy.h"
 #include "base/text.h"
-#include "base/thread.h"
-#include "base/util.h"
 #include "protocol/dtype.h"
-
-#define COPY_STEP (8 * MIB)
 
 static bool read_dimensions(PyObject *source, Py_ssize_t *to, int *count) {
     uint64_t *numbers = NULL;
@@ -127,31 +122,17 @@ static PyObject *address_of(MODULE, PyObject *source) {
     return address;
 }
 
-static int copy_step(void *context, size_t index) {
-    const Py_buffer *sides = context;
-    uint64_t at = index * COPY_STEP;
-    copy_streaming((char *)sides[0].buf + at, (const char *)sides[1].buf + at,
-                   MIN(COPY_STEP, (uint64_t)sides[0].len - at));
-    copy_streaming_end();
-    return 0;
-}
-
 /* Copies an array of any strides to contiguous memory of its size, in row-major order. */
-static PyObject *copy_array(MODULE, PyObject *arguments) {
-    Py_buffer sides[2] = {0};
+static PyObject *gather(MODULE, PyObject *arguments) {
+    Py_buffer to = {0}, from = {0};
     PyObject *source = NULL;
-    if (!PyArg_ParseTuple(arguments, "w*O", &sides[0], &source))
+    if (!PyArg_ParseTuple(arguments, "w*O", &to, &source))
         return NULL;
-    int status = PyObject_GetBuffer(source, &sides[1], PyBUF_RECORDS_RO);
-    blocking call;
-    size_t steps = round_up((uint64_t)sides[0].len, COPY_STEP) / COPY_STEP;
-    if (status == 0 && sides[0].len == sides[1].len && PyBuffer_IsContiguous(&sides[1], 'C'))
-        status = BLOCKING(&call, parallel_for(steps, copy_step, NULL, sides));
-    else if (status == 0)
-        status = PyBuffer_ToContiguous(sides[0].buf, &sides[1], sides[0].len, 'C');
-    PyBuffer_Release(&sides[0]);
-    PyBuffer_Release(&sides[1]);
-    return none_or_raise(status);
+    if (PyObject_GetBuffer(source, &from, PyBUF_RECORDS_RO) == 0)
+        PyBuffer_ToContiguous(to.buf, &from, to.len, 'C');
+    PyBuffer_Release(&to);
+    PyBuffer_Release(&from);
+    return none_or_raise(0);
 }
 
 static PyObject *dtypes(MODULE, PyObject *Py_UNUSED(nothing)) {
@@ -166,7 +147,7 @@ static PyObject *dtypes(MODULE, PyObject *Py_UNUSED(nothing)) {
 }
 
 PyMethodDef array_methods[] = {{"address_of", address_of, METH_O, NULL},
-                               {"copy_array", copy_array, METH_VARARGS, NULL},
+                               {"gather", gather, METH_VARARGS, NULL},
                                {"dtypes", dtypes, METH_NOARGS, NULL},
                                {"describe_dlpack", describe_dlpack, METH_O, NULL},
                                {0}};

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/fork.h"
 
+#include <dirent.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -17,6 +18,16 @@ int file_read_at(int fd, void *bytes, size_t size, uint64_t offset) {
             return fail(ENODATA, "the file ends early");
         if (count < 0 && errno != EINTR)
             return fail_errno("cannot read");
+        done += count > 0 ? (size_t)count : 0;
+    }
+    return 0;
+}
+
+int file_write_at(int fd, const void *bytes, size_t size, uint64_t offset) {
+    for (size_t done = 0; done < size;) {
+        ssize_t count = pwrite(fd, (const char *)bytes + done, size - done, (off_t)(offset + done));
+        if (count < 0 && errno != EINTR)
+            return fail_errno("cannot write");
         done += count > 0 ? (size_t)count : 0;
     }
     return 0;
@@ -86,6 +97,18 @@ int blob_read(int fd, void **bytes, size_t *size) {
     *bytes = copy;
     *size = (size_t)file.st_size;
     return 0;
+}
+
+void close_other_fds(int kept) {
+    DIR *listing = opendir("/proc/self/fd");
+    if (!listing)
+        return;
+    for (const struct dirent *each = readdir(listing); each; each = readdir(listing)) {
+        int fd = (int)strtol(each->d_name, NULL, 10);
+        if (fd > STDERR_FILENO && fd != kept && fd != dirfd(listing))
+            close(fd);
+    }
+    closedir(listing);
 }
 
 int random_fill(void *bytes, size_t size) {

@@ -8,6 +8,8 @@
 /* Reads exactly `size` bytes: -ENODATA if the file ends first. */
 int file_read_at(int fd, void *bytes, size_t size, uint64_t offset);
 
+int file_write_at(int fd, const void *bytes, size_t size, uint64_t offset);
+
 /* Reads the start of a small file as a string. False, with no message, if it cannot. */
 bool file_read_text(const char *path, char *text, size_t capacity);
 
@@ -22,5 +24,8 @@ int blob_create(const void *bytes, size_t size);
 bool blob_is_valid(int fd, uint64_t limit);
 /* The caller frees *bytes. */
 int blob_read(int fd, void **bytes, size_t *size);
+
+/* Closes every fd but the standard three and `kept`, which may be -1. */
+void close_other_fds(int kept);
 
 int random_fill(void *bytes, size_t size);

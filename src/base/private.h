@@ -8,6 +8,7 @@
 
 /* One per thread for the whole process, however many copies of this floor are linked. */
 typedef struct thread_state {
+    uint64_t id; /* never 0, and never used again */
     char error[ERROR_CAPACITY];
     /* If set, blocked calls poll it, and give up with -EINTR once it returns true. */
     bool (*interrupted)(void *context);
@@ -22,9 +23,10 @@ thread_state *carpool_private_thread(void);
 int carpool_private_scratch_view(carpool_segment *segment, void **address);
 
 /* Writes new memory piece by piece as it is backed, while each piece is still in the cache. `fill`
- * runs on several threads; `report` may be NULL, and runs on the caller's between pieces. */
+ * runs on several threads, and must put every byte from `start` to `end` at `to`. `report` may be
+ * NULL, and runs on the caller's thread between pieces. */
 typedef struct filler {
-    int (*fill)(void *context, char *memory, uint64_t start, uint64_t end);
+    int (*fill)(void *context, char *to, uint64_t start, uint64_t end);
     void (*report)(void *context);
     void *context;
 } filler;
@@ -37,3 +39,40 @@ int carpool_private_abandon_draft(carpool_segment *segment);
 
 /* Asks the daemon to exit, and waits until it has. -ECONNREFUSED if none runs. */
 int carpool_private_stop_daemon(bool force);
+
+/* For an allocator that keeps its own cache under a process-wide lock: a spare extent is not
+ * zeroed, and the call does not wait for this process's other turns, which may need that lock. */
+int carpool_private_buffer_alloc(uint64_t size, const carpool_buffer_options *options,
+                                 bool for_allocator, carpool_buffer **buffer);
+
+/* Fails as an allocation would for its options alone. */
+int carpool_private_buffer_check(const carpool_buffer_options *options);
+
+/* Whether an address is in a segment that this process has open. */
+bool carpool_private_is_attached(const void *address);
+
+/* On whose behalf a turn begins. It is nested in the open turns that have the same caller, and,
+ * unless it is awaited, in those of the same thread. 0 matches nothing. */
+typedef struct turn_origin {
+    uint64_t caller;
+    uint64_t thread; /* a thread_state's id */
+    bool awaited;
+} turn_origin;
+
+int carpool_private_turn_begin(carpool_group *group, double timeout,
+                               const carpool_turn_options *options, const turn_origin *origin,
+                               carpool_turn **turn);
+
+typedef struct job_change {
+    const int32_t *priority; /* NULL: as it is */
+    const char *device;      /* that the quota is for; NULL: each */
+    uint32_t quota_unit;     /* see daemon_protocol.h */
+    uint64_t quota;
+} job_change;
+
+/* A job is given by its name, or by the pid of one of its tenants. */
+int carpool_private_set_job(const char *job, const job_change *change);
+int carpool_private_command_job(const char *job, bool wake, double timeout);
+
+/* How many requests this process has sent to daemons. */
+uint64_t carpool_private_message_count(void);

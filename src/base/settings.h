@@ -7,6 +7,8 @@
 #define SETTINGS(X)                                                                                \
     X(SOCKET, "the daemon's socket; when set, no daemon is started for you")                       \
     X(NAMESPACE, "scopes segment names (default: your user id)")                                   \
+    X(JOB, "processes with the same value are one job, with one priority and quota")               \
+    X(SPILL_DIR, "where sleeping host memory is saved (default: /var/tmp)")                        \
     X(SECRET_FILE, "the secret that engines share (default: ~/.config/carpool/secret)")            \
     X(TRANSPORT, "forces mapped, copy or tcp")
 

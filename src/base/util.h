@@ -28,6 +28,14 @@ static inline bool range_fits(uint64_t offset, uint64_t length, uint64_t size) {
     return offset <= size && length <= size - offset;
 }
 
+/* For addresses and handles that a driver gives as numbers. */
+static inline void *as_pointer(uint64_t number) {
+    return (void *)(uintptr_t)number; // NOLINT(performance-no-int-to-ptr)
+}
+
+/* The struct that `pointer` is the `member` of. */
+#define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
+
 /* Trees are libc's. This gives the element that equals `key`, or NULL. */
 static inline void *tree_find(void *const *root, const void *key,
                               int (*compare)(const void *, const void *)) {

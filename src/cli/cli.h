@@ -2,19 +2,24 @@
 #pragma once
 
 #include "base/error.h"
+#include "daemon/daemon.h"
 
 #include <jansson.h>
 
-#define MAX_REPEATS 64
+#define MAX_REPEATS MAX_DEVICES
+
+typedef struct repeated {
+    const char *values[MAX_REPEATS];
+    int count;
+} repeated;
 
 /* Every option of every subcommand. The table in main.c says which takes which. */
 typedef struct arguments {
     char **words; /* what is not an option */
     int word_count;
-    bool json, all, replace, force, detach;
-    const char *device, *mode, *idle_exit;
-    const char *pools[MAX_REPEATS];
-    int pool_count;
+    bool json, all, replace, force, detach, reserve;
+    const char *device, *mode, *idle_exit, *priority, *timeout;
+    repeated pools, quotas, memories, models;
 } arguments;
 
 int command_devices(const arguments *arguments);
@@ -25,6 +30,14 @@ int command_rm(const arguments *arguments);
 int command_bench(const arguments *arguments);
 int command_daemon(const arguments *arguments);
 int command_stop(const arguments *arguments);
+int command_set(const arguments *arguments);
+int command_sleep(const arguments *arguments);
+int command_wake(const arguments *arguments);
+
+int parse_seconds(const char *text, double *seconds);
+int parse_priority(const char *text, int32_t *priority);
+/* Reads [USER@][DEVICE=]SIZE, where the size may be "none". */
+int parse_rule(const char *text, bool with_user, size_rule *rule);
 
 /* Prints the thread's error. */
 void complain(void);

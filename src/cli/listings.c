@@ -5,18 +5,40 @@
 #include <unistd.h>
 
 static int add_device(const carpool_device_info *device, void *rows) {
-    return rows_add(rows,
-                    json_pack("{ss sI sI}", "name", device->name, "capacity",
-                              (json_int_t)device->capacity, "used", (json_int_t)device->used));
+    char problem[DEVICE_PROBLEM_CAPACITY];
+    text_copy(problem, sizeof problem, device->problem ? device->problem : "");
+    text_make_printable(problem);
+    return rows_add(rows, json_pack("{ss sI sI sI sI ss ss?}", "name", device->name, "capacity",
+                                    (json_int_t)device->capacity, "used", (json_int_t)device->used,
+                                    "spare", (json_int_t)device->spare, "reserved",
+                                    (json_int_t)device->reserved, "model", device->model, "problem",
+                                    device->problem ? problem : NULL));
+}
+
+/* In the table, a problem stands in for the numbers and the model. */
+static void show_problems(json_t *rows) {
+    size_t index = 0;
+    json_t *row = NULL;
+    json_array_foreach(rows, index, row) {
+        if (json_is_null(json_object_get(row, "problem")))
+            continue;
+        json_object_set(row, "model", json_object_get(row, "problem"));
+        json_object_del(row, "capacity");
+        json_object_del(row, "used");
+    }
 }
 
 int command_devices(const arguments *arguments) {
     static const column columns[] = {{"NAME", "name", CELL_TEXT},
                                      {"CAPACITY", "capacity", CELL_SIZE},
                                      {"USED", "used", CELL_SIZE},
+                                     {"NOTE", "model", CELL_TEXT},
                                      {0}};
     json_t *rows = json_array();
-    return rows_print(carpool_device_list(add_device, rows), rows, columns, arguments->json);
+    int status = carpool_device_list(add_device, rows);
+    if (!arguments->json)
+        show_problems(rows);
+    return rows_print(status, rows, columns, arguments->json);
 }
 
 static int add_segment(const carpool_segment_info *segment, void *rows) {
@@ -45,19 +67,24 @@ int command_ls(const arguments *arguments) {
 static int add_tenant(const carpool_tenant_info *tenant, void *rows) {
     if (tenant->pid == getpid() && tenant->resident == 0)
         return 0;
-    return rows_add(rows,
-                    json_pack("{si sI ss si sI sI sI sI}", "pid", tenant->pid, "uid",
-                              (json_int_t)tenant->uid, "job", tenant->job, "priority",
-                              tenant->priority, "resident", (json_int_t)tenant->resident, "shared",
-                              (json_int_t)tenant->shared, "asleep", (json_int_t)tenant->asleep,
-                              "preemptions", (json_int_t)tenant->preemptions));
+    return rows_add(rows, json_pack("{si sI ss si sI sI sI sI sI}", "pid", tenant->pid, "uid",
+                                    (json_int_t)tenant->uid, "job", tenant->job, "priority",
+                                    tenant->priority, "resident", (json_int_t)tenant->resident,
+                                    "shared", (json_int_t)tenant->shared, "asleep",
+                                    (json_int_t)tenant->asleep, "saved", (json_int_t)tenant->saved,
+                                    "preemptions", (json_int_t)tenant->preemptions));
 }
 
 int command_ps(const arguments *arguments) {
-    static const column columns[] = {
-        {"PID", "pid", CELL_COUNT},      {"UID", "uid", CELL_COUNT},
-        {"JOB", "job", CELL_TEXT},       {"RESIDENT", "resident", CELL_SIZE},
-        {"SHARED", "shared", CELL_SIZE}, {0}};
+    static const column columns[] = {{"PID", "pid", CELL_COUNT},
+                                     {"UID", "uid", CELL_COUNT},
+                                     {"JOB", "job", CELL_TEXT},
+                                     {"PRIORITY", "priority", CELL_COUNT},
+                                     {"RESIDENT", "resident", CELL_SIZE},
+                                     {"SHARED", "shared", CELL_SIZE},
+                                     {"ASLEEP", "asleep", CELL_SIZE},
+                                     {"SAVED", "saved", CELL_SIZE},
+                                     {0}};
     json_t *rows = json_array();
     return rows_print(carpool_tenant_list(add_tenant, rows), rows, columns, arguments->json);
 }

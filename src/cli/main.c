@@ -30,6 +30,12 @@ static const struct option options[] = {
     {"mode", required_argument, NULL, 'm'},
     {"pool", required_argument, NULL, 'p'},
     {"idle-exit", required_argument, NULL, 'i'},
+    {"reserve", no_argument, NULL, 'R'},
+    {"quota", required_argument, NULL, 'q'},
+    {"priority", required_argument, NULL, 'P'},
+    {"memory", required_argument, NULL, 'M'},
+    {"timeout", required_argument, NULL, 't'},
+    {"model", required_argument, NULL, 'o'},
     {0},
 };
 
@@ -45,12 +51,32 @@ static const subcommand subcommands[] = {
     {"rm", command_rm, "d", 1, INT_MAX, "NAME... [--device D]",
      "remove names; memory goes when its last user lets go", ""},
     {"ps", command_ps, "j", 0, 0, "[--json]", "list the processes that use the daemon", ""},
-    {"bench", command_bench, "j", 0, INT_MAX, "[SUITE...] [--json]",
+    {"set", command_set, "PM", 1, 1, "JOB|PID [--priority P] [--memory [DEVICE=]SIZE]...",
+     "change a running job's priority or quota",
+     "  --priority P             a whole number, or high (100), normal (0) or low (-100)\n"
+     "  --memory [DEVICE=]SIZE   its quota there, or on each device; 'none' lifts it\n"},
+    {"sleep", command_sleep, "t", 1, 1, "JOB|PID [--timeout SECONDS]",
+     "have a job that takes turns give its memory back",
+     "  --timeout SECONDS   how long to wait for its turns to end and for the copying (default: "
+     "60)\n"},
+    {"wake", command_wake, "t", 1, 1, "JOB|PID [--timeout SECONDS]",
+     "make such a job resident ahead of its next turn",
+     "  --timeout SECONDS   how long to wait for room and for the copying (default: 60)\n"},
+    {"bench", command_bench, "jdo", 0, INT_MAX, "[SUITE...] [--device D] [--model M]... [--json]",
      "measure this machine, beside its limits",
-     "  Suites: blocks, small, attach, load (default: all). They need about 3 GiB of memory.\n"},
-    {"daemon", command_daemon, "piD", 0, 0, "[--pool DEVICE=SIZE]... [--idle-exit SECONDS]",
+     "  Suites: blocks, small, attach, load, alloc, sleep, scale (the default is all of those), "
+     "and\n"
+     "  switch, which needs PyTorch and transformers. They need 6 GiB of memory and 4 GiB of "
+     "disk.\n"
+     "  --device D   for alloc, sleep and switch (default: host)\n"
+     "  --model M    twice, for switch: a folder or a name on Hugging Face (default: two "
+     "GPT-2s)\n"},
+    {"daemon", command_daemon, "piDRq", 0, 0,
+     "[--pool DEVICE=SIZE]... [--reserve] [--quota RULE]... [--idle-exit SECONDS]",
      "run the daemon in the foreground",
-     "  --pool DEVICE=SIZE    such as host=16G or host=50% (default: 90% of what is free)\n"
+     "  --pool DEVICE=SIZE    such as host=16G or cuda:0=50% (default: 90% of what is free)\n"
+     "  --reserve             take the cards' pools now, and the host's if it is given a size\n"
+     "  --quota RULE          [USER@][DEVICE=]SIZE: what that user, or each, may take\n"
      "  --idle-exit SECONDS   exit after holding nothing for this long (default: never)\n"},
     {"stop", command_stop, "f", 0, 0, "[--force]", "stop the daemon",
      "  --force        even though segments exist; their names are lost\n"},
@@ -80,10 +106,18 @@ static int store(arguments *arguments, int letter) {
     arguments->device = letter == 'd' ? optarg : arguments->device;
     arguments->mode = letter == 'm' ? optarg : arguments->mode;
     arguments->idle_exit = letter == 'i' ? optarg : arguments->idle_exit;
-    if (letter == 'p' && arguments->pool_count == MAX_REPEATS)
-        return fail(EINVAL, "--pool is given more than %d times", MAX_REPEATS);
-    if (letter == 'p')
-        arguments->pools[arguments->pool_count++] = optarg;
+    arguments->reserve |= letter == 'R';
+    arguments->priority = letter == 'P' ? optarg : arguments->priority;
+    arguments->timeout = letter == 't' ? optarg : arguments->timeout;
+    repeated *list = letter == 'p'   ? &arguments->pools
+                     : letter == 'q' ? &arguments->quotas
+                     : letter == 'M' ? &arguments->memories
+                     : letter == 'o' ? &arguments->models
+                                     : NULL;
+    if (list && list->count == MAX_REPEATS)
+        return fail(EINVAL, "an option is given more than %d times", MAX_REPEATS);
+    if (list)
+        list->values[list->count++] = optarg;
     return 0;
 }
 

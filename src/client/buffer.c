@@ -1,44 +1,227 @@
-/* Private pool memory. A buffer handle is its hold. */
+/* Private pool memory: a whole hold, or a place in a slab. */
+#include "client/buffer.h"
+
 #include "base/error.h"
 #include "base/text.h"
+#include "client/agent.h"
 #include "client/connection.h"
+#include "client/saving.h"
+#include "client/spare.h"
 
-int carpool_buffer_alloc(uint64_t size, const carpool_buffer_options *given,
-                         carpool_buffer **buffer) {
-    carpool_buffer_options options;
-    const device *device = NULL;
-    call call = {.request = {.operation = DAEMON_ALLOC, .size = size}};
-    int status = options_read(&options, sizeof options, given);
+#include <stdlib.h>
+
+static int ask_daemon(const extent_wish *wish, hold **obtained) {
+    call call = {.request = {.operation = DAEMON_ALLOC, .size = wish->size, .flags = wish->flags},
+                 .anonymous = wish->flags & FLAG_COPY};
+    int status = agent_start();
     if (status == 0)
-        status = device_find(options.device, &device);
+        status = call_set_device(&call, wish->device);
     if (status == 0)
-        status = hold_create(&call.hold);
+        status = hold_create(wish->group, &call.hold);
     if (status != 0)
         return status;
-    text_copy(call.request.device, UUID_CAPACITY, device->uuid);
-    status = connection_call(&call, options.timeout);
+    call.hold->flags = wish->flags & FLAG_COPY;
+    status = connection_call(&call, group_patience(wish->group, wish->timeout));
     if (status == 0)
-        status = hold_map(call.hold, call_take_extent(&call), CARPOOL_READ_WRITE, NULL);
+        status = hold_map_new(call.hold, call_take_extent(&call), CARPOOL_READ_WRITE, NULL);
     if (status < 0) {
         hold_drop(call.hold);
-        return fail_while(status, "cannot allocate %s on %s", size_format(size).text, device->name);
+        return status;
     }
-    *buffer = (carpool_buffer *)call.hold;
+    call.hold->reusable = true;
+    *obtained = call.hold;
     return 0;
 }
 
+int buffer_obtain_hold(const extent_wish *wish, hold **obtained) {
+    const device *device = wish->device;
+    if (!connection_is_alive()) /* the next daemon may have other limits */
+        spare_release(NULL, NEVER);
+    hold *spare = spare_take(wish->group, device, wish->size);
+    if (!spare)
+        return ask_daemon(wish, obtained);
+    int status = wish->zeroed ? device->operations->zero(device, spare->address, wish->size) : 0;
+    if (status < 0)
+        hold_drop(spare);
+    else
+        *obtained = spare;
+    return status;
+}
+
+typedef struct allocation {
+    extent_wish wish;
+    const char *tag;
+    carpool_on_sleep on_sleep;
+    carpool_buffer *buffer;
+} allocation;
+
+static int lock_for(const allocation *job) {
+    /* A sleep or a wake ends by itself, so by default it is waited for. */
+    double timeout = job->wish.timeout;
+    return group_lock(job->wish.group, timeout == 0 ? NEVER : deadline_after(timeout));
+}
+
+static void enlist(const allocation *job, hold *hold) {
+    text_copy(hold->tag, sizeof hold->tag, job->tag);
+    hold->on_sleep = job->on_sleep;
+    hold_join_group(hold);
+}
+
+/* Under the lock. Gives 1 if no slab has room. */
+static int place_in_slab(const allocation *job) {
+    carpool_buffer *buffer = job->buffer;
+    const device *device = job->wish.device;
+    if (!slab_place(job->wish.group, device, job->tag, job->on_sleep, buffer))
+        return 1;
+    hold *hold = buffer->hold;
+    int status = device->operations->zero(device, hold->address + buffer->offset, buffer->size);
+    if (status < 0) {
+        slab_vacate(buffer);
+        hold_drop(hold);
+        return status;
+    }
+    saved_drop(hold); /* what was constant has grown */
+    LIST_INSERT_HEAD(&hold->buffers, buffer, link);
+    return 0;
+}
+
+/* The lock is let go while the daemon is asked, which may have to put this very group to sleep. */
+static int allocate_small(allocation job, uint64_t slab_size) {
+    int status = lock_for(&job);
+    if (status < 0)
+        return status;
+    status = place_in_slab(&job);
+    group_unlock(job.wish.group);
+    if (status <= 0)
+        return status;
+    hold *fresh = NULL;
+    job.wish.size = slab_size;
+    job.wish.zeroed = false;
+    status = buffer_obtain_hold(&job.wish, &fresh);
+    if (status == 0)
+        status = lock_for(&job);
+    if (status == 0) {
+        enlist(&job, fresh);
+        status = slab_begin(fresh);
+        if (status == 0)
+            status = place_in_slab(&job);
+        group_unlock(job.wish.group);
+    }
+    hold_drop(fresh);
+    return status;
+}
+
+static int allocate_whole(const allocation *job) {
+    hold *fresh = NULL;
+    int status = lock_for(job); /* so that earlier closings have been done */
+    if (status == 0) {
+        group_unlock(job->wish.group);
+        status = buffer_obtain_hold(&job->wish, &fresh);
+    }
+    if (status == 0)
+        status = lock_for(job);
+    if (status != 0) {
+        hold_drop(fresh);
+        return status;
+    }
+    enlist(job, fresh);
+    *job->buffer = (carpool_buffer){.hold = fresh, .size = job->buffer->size};
+    LIST_INSERT_HEAD(&fresh->buffers, job->buffer, link);
+    group_unlock(job->wish.group);
+    return 0;
+}
+
+static int read_options(const carpool_buffer_options *given, allocation *job) {
+    carpool_buffer_options options;
+    int status = options_read(&options, sizeof options, given);
+    if (status == 0 && options.tag)
+        status = name_check("the tag", options.tag, TAG_CAPACITY);
+    if (status == 0 && (unsigned)options.on_sleep > CARPOOL_CONSTANT)
+        status = fail(EINVAL, "on_sleep is not one of carpool_on_sleep");
+    if (status != 0)
+        return status;
+    job->wish.group = group_or_default(options.group);
+    job->wish.timeout = options.timeout;
+    job->tag = options.tag ? options.tag : "";
+    job->on_sleep = options.on_sleep;
+    return device_find(options.device, &job->wish.device);
+}
+
+int carpool_private_buffer_check(const carpool_buffer_options *options) {
+    return read_options(options, &(allocation){0});
+}
+
+int carpool_private_buffer_alloc(uint64_t size, const carpool_buffer_options *options,
+                                 bool for_allocator, carpool_buffer **buffer) {
+    allocation job = {
+        .wish = {.flags = for_allocator ? FLAG_BLOCKS_PROCESS : 0, .zeroed = !for_allocator}};
+    int status = read_options(options, &job);
+    if (status != 0)
+        return status;
+    const device *device = job.wish.device;
+    job.wish.size = size > INT64_MAX ? size : device_extent_size(device, size);
+    job.buffer = malloc(sizeof *job.buffer);
+    if (!job.buffer)
+        return fail_no_memory();
+    job.buffer->size = size;
+    uint64_t slab_size = slab_size_for(device, size);
+    status = slab_size ? allocate_small(job, slab_size) : 0;
+    /* A pool or a quota without room for a slab may still have a few pages. */
+    if (!slab_size || (status == -ENOMEM && job.wish.size < slab_size))
+        status = allocate_whole(&job);
+    if (status != 0) {
+        free(job.buffer);
+        return fail_while(status, "cannot allocate %s on %s", size_format(size).text, device->name);
+    }
+    *buffer = job.buffer;
+    return 0;
+}
+
+int carpool_buffer_alloc(uint64_t size, const carpool_buffer_options *options,
+                         carpool_buffer **buffer) {
+    return carpool_private_buffer_alloc(size, options, false, buffer);
+}
+
 void *carpool_buffer_address(const carpool_buffer *buffer) {
-    return ((const hold *)buffer)->address;
+    return buffer->hold->address ? buffer->hold->address + buffer->offset : NULL;
 }
 
 uint64_t carpool_buffer_size(const carpool_buffer *buffer) {
-    return ((const hold *)buffer)->size;
+    return buffer->size;
 }
 
 const char *carpool_buffer_device(const carpool_buffer *buffer) {
-    return ((const hold *)buffer)->device->name;
+    return buffer->hold->device->name;
+}
+
+bool carpool_buffer_asleep(const carpool_buffer *buffer) {
+    return hold_is_asleep(buffer->hold);
+}
+
+/* Work that is still queued on a device must end before the memory has another use. */
+static void finish_closing(chore *chore) {
+    carpool_buffer *buffer = CONTAINER_OF(chore, carpool_buffer, closing);
+    hold *hold = buffer->hold;
+    if (hold_park_if_pinned(hold, hold->address + buffer->offset, buffer->size, chore))
+        return;
+    saved_error error;
+    error_save(&error);
+    if (hold->state != HOLD_AWAKE || hold_drain(hold) == 0)
+        slab_vacate(buffer);
+    else
+        hold->reusable = false;
+    error_restore(&error);
+    LIST_REMOVE(buffer, link);
+    free(buffer);
+    hold_drop(hold);
 }
 
 void carpool_buffer_close(carpool_buffer *buffer) {
-    hold_drop((hold *)buffer);
+    if (buffer && buffer->hold->orphaned) {
+        hold_drop(buffer->hold);
+        free(buffer);
+    } else if (buffer) {
+        buffer->closing.run = finish_closing;
+        group_submit(buffer->hold->group, &buffer->closing);
+    }
 }

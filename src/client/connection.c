@@ -2,13 +2,17 @@
 
 #include "base/error.h"
 #include "base/fork.h"
+#include "base/settings.h"
 #include "base/text.h"
+#include "client/agent.h"
+#include "client/spare.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define DEFAULT_PATIENCE 10.0
+#define SURVEY_PATIENCE (70 * SECOND)
 #define RELEASE_PATIENCE SECOND
 #define MAX_UNANSWERED 32 /* the daemon drops a tenant whose socket has no room for a reply */
 
@@ -22,23 +26,33 @@ static pthread_mutex_t lock = PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP;
 static int daemon_fd = -1;
 static uint64_t sequence;
 static unsigned unanswered;
+static fd_list listening_fds; /* under fork_lock() */
+static bool listening;
 
 static void reset_in_child(void) {
     memcpy(&lock, &(pthread_mutex_t[]){PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP}, sizeof lock);
     daemon_fd = -1;
+    listening_fds = (fd_list){0};
     SLIST_INIT(&unreleased);
+    agent_reset_in_child();
+    spare_reset_in_child();
+    groups_reset_in_child();
     hold *each = NULL, *next = NULL;
-    LIST_FOREACH_SAFE(each, &connection_holds, link, next) {
-        if (each->inherited && !each->released) {
-            hold_forget_regions(each);
-            continue;
-        }
-        LIST_REMOVE(each, link);
-        each->listed = false;
-        each->orphaned = true;
-        each->address = NULL;
-        each->extent = NO_EXTENT;
-    }
+    LIST_FOREACH_SAFE(each, &connection_holds, link, next)
+        hold_reset_in_child(each);
+}
+
+static void install_fork_hook(void) {
+    fork_on_child(reset_in_child);
+}
+
+void connection_watch_forks(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, install_fork_hook);
+}
+
+void connection_listen(fd_list fds) {
+    listening_fds = fds;
 }
 
 static int lost(void) {
@@ -91,44 +105,75 @@ static int receive_reply(call *call, instant deadline) {
     return status;
 }
 
-/* One request and its reply, whose verdict is the result. */
-static int exchange(call *call, instant deadline) {
+static int ask(call *call, instant deadline) {
     int status = send_request(call, deadline);
-    if (status == 0)
-        status = receive_reply(call, deadline);
-    if (status == 0 && call->reply.status < 0)
-        status = fail(-call->reply.status, "%.*s", (int)sizeof call->reply.text, call->reply.text);
+    return status < 0 ? status : receive_reply(call, deadline);
+}
+
+/* One request and its reply, whose verdict is the result. Drivers can be slow to start, so the time
+ * that the daemon spends looking for devices is not counted. */
+static int exchange(call *call, instant deadline) {
+    int status = ask(call, deadline);
+    if (status == 0 && call->reply.status == -EAGAIN && call->reply_fds.count) {
+        instant began = clock_now();
+        status =
+            not_answering(wait_for_fd(call->reply_fds.fds[0], POLLIN, began + SURVEY_PATIENCE));
+        if (status == 0)
+            status = ask(call, MAX(deadline, deadline_for_daemon(0)));
+    }
     if (status == 0 && call->reply_fds.truncated)
         status = fail(EMFILE, "too many open files; raise 'ulimit -n'");
-    if (status < 0)
+    if (status == 0 && call->reply.status < 0)
+        status = fail(-call->reply.status, "%.*s", (int)sizeof call->reply.text, call->reply.text);
+    if (status < 0 && status != -EINPROGRESS)
         fd_list_close(&call->reply_fds);
     return status;
 }
 
-static int declare(const hold *hold, instant deadline) {
-    if (!hold->kind || hold->kind == HOLD_WAIT)
+/* Under fork_lock(). */
+static int describe_hold(hold *hold, call *call) {
+    daemon_request *request = &call->request;
+    *request =
+        (daemon_request){.operation = DAEMON_DECLARE,
+                         .hold = hold->id,
+                         .kind = hold->kind,
+                         .extent = hold->extent_id,
+                         .size = hold->size,
+                         .flags = hold->flags | (hold->state == HOLD_ASLEEP ? FLAG_ASLEEP : 0),
+                         .caller = hold->caller,
+                         .thread = hold->thread};
+    group_describe(hold->group, request);
+    text_copy(request->device, UUID_CAPACITY, hold->device ? hold->device->uuid : "");
+    text_copy(request->name_space, NAMESPACE_CAPACITY, hold->name_space);
+    text_copy(request->name, NAME_CAPACITY, hold->name);
+    if (hold->kind != HOLD_DRAFT || hold->extent.fd < 0)
         return 0;
-    call call = {.request = {.operation = DAEMON_DECLARE,
-                             .hold = hold->id,
-                             .kind = hold->kind,
-                             .extent = hold->extent_id,
-                             .size = hold->size,
-                             .flags = hold->flags}};
-    text_copy(call.request.device, UUID_CAPACITY, hold->device->uuid);
-    text_copy(call.request.name_space, NAMESPACE_CAPACITY, hold->name_space);
-    text_copy(call.request.name, NAME_CAPACITY, hold->name);
-    extent_handle copy = NO_EXTENT;
-    int status = 0;
+    int fd = fd_keep_from_children(fcntl(hold->extent.fd, F_DUPFD_CLOEXEC, 0));
+    fd_list_add(&call->request_fds, fd);
+    return fd < 0 ? fail_errno("cannot declare a draft") : 0;
+}
+
+/* A daemon that lacks the device has nothing to charge. */
+static int declare(hold *hold, instant deadline) {
+    call call = {0};
     fork_lock();
-    bool released = hold->released;
-    if (!released && hold->kind == HOLD_DRAFT && hold->address)
-        status = hold->device->export(&hold->extent, true, 0, &copy);
+    bool wanted = hold->kind && hold->kind != HOLD_WAIT && !hold->released;
+    int status = wanted ? describe_hold(hold, &call) : 0;
     fork_unlock();
-    fd_list_add(&call.request_fds, copy.fd);
-    if (status == 0 && !released)
+    if (status == 0 && wanted)
         status = exchange(&call, deadline);
     fd_list_close(&call.request_fds);
-    return status;
+    return status == -ENODEV ? 0 : status;
+}
+
+static int say_hello(instant deadline) {
+    const char *job = setting_get(SETTING_JOB);
+    call hello = {.request = {.operation = DAEMON_HELLO,
+                              .version = DAEMON_PROTOCOL_VERSION,
+                              .flags = job ? FLAG_NAMED_JOB : 0}};
+    text_copy(hello.request.name, JOB_CAPACITY, job ? job : program_invocation_short_name);
+    int status = job ? name_check("CARPOOL_JOB", job, JOB_CAPACITY) : 0;
+    return status < 0 ? status : exchange(&hello, deadline);
 }
 
 static int reconnect(bool may_start, instant deadline) {
@@ -137,9 +182,8 @@ static int reconnect(bool may_start, instant deadline) {
         return fd;
     daemon_fd = fd;
     unanswered = 0;
-    call hello = {.request = {.operation = DAEMON_HELLO, .version = DAEMON_PROTOCOL_VERSION}};
-    text_copy(hello.request.name, JOB_CAPACITY, program_invocation_short_name);
-    int status = exchange(&hello, deadline);
+    listening = false;
+    int status = say_hello(deadline);
     for (hold *each = LIST_FIRST(&connection_holds); each && status == 0;
          each = LIST_NEXT(each, link))
         status = declare(each, deadline);
@@ -148,12 +192,26 @@ static int reconnect(bool may_start, instant deadline) {
     return status;
 }
 
+static int listen_for_orders(instant deadline) {
+    call call = {.request.operation = DAEMON_LISTEN};
+    fork_lock();
+    call.request_fds = listening_fds;
+    fork_unlock();
+    int status = call.request_fds.count ? exchange(&call, deadline) : 0;
+    listening = call.request_fds.count && status == 0;
+    return status;
+}
+
 /* A daemon that closes the connection has undone all that it did for us, so repeating is safe. */
 static int exchange_reconnecting(call *call, instant deadline) {
+    if (call->passive)
+        return daemon_fd < 0 ? lost() : exchange(call, deadline);
     bool may_start = call->request.operation != DAEMON_STOP;
     int status = -ECONNRESET;
     for (int attempt = 0; attempt < 4 && status == -ECONNRESET; attempt++) {
         status = daemon_fd < 0 ? reconnect(may_start, deadline) : 0;
+        if (status == 0 && !listening)
+            status = listen_for_orders(deadline);
         if (status == 0)
             status = exchange(call, deadline);
     }
@@ -194,7 +252,7 @@ static void flush_releases(bool daemon_answered) {
         fork_lock();
         LIST_REMOVE(each, link);
         fork_unlock();
-        free(each);
+        hold_free(each);
     }
     error_restore(&error);
 }
@@ -204,7 +262,7 @@ void connection_release(hold *hold) {
     bool listed = hold->listed;
     fork_unlock();
     if (!listed) {
-        free(hold);
+        hold_free(hold);
         return;
     }
     defer_release(hold);
@@ -218,46 +276,86 @@ void connection_release(hold *hold) {
 
 /* Lists the hold even after a failure, since a late reply may still grant it. */
 static int update_hold(hold *hold, const daemon_reply *reply, int status) {
-    const device *device = status == 0 ? device_by_uuid(reply->segment.device) : NULL;
-    if (status == 0 && !device && reply->kind != HOLD_WAIT)
-        status = fail(ENODEV, "this process cannot use the device %s", reply->segment.device);
+    const device *device = NULL;
+    if (status == 0 && reply->kind != HOLD_WAIT && reply->kind != HOLD_TURN)
+        status = device_by_uuid(reply->segment.device, &device);
     fork_lock();
     if (!hold->listed)
         LIST_INSERT_HEAD(&connection_holds, hold, link);
     hold->listed = true;
     if (status == 0) {
         hold->kind = reply->kind;
-        hold->device = device;
         hold->extent_id = reply->extent;
+    }
+    if (status == 0 && !hold->address) {
+        hold->device = device;
         hold->size = reply->segment.size;
     }
     fork_unlock();
     return status;
 }
 
-int connection_call(call *call, double timeout) {
-    instant deadline = deadline_after(timeout == 0 ? DEFAULT_PATIENCE : timeout);
-    deadline = MAX(deadline, clock_now() + SECOND);
-    fork_on_child(reset_in_child);
+static int lock_connection(instant deadline) {
+    connection_watch_forks();
     int status = wait_for_mutex(&lock, deadline);
     if (status == -EDEADLK)
         return fail(EDEADLK, "a signal handler called Carpool while it waited for the daemon");
+    return not_answering(status);
+}
+
+bool connection_is_alive(void) {
+    if (pthread_mutex_trylock(&lock))
+        return true;
+    bool alive = daemon_fd >= 0 && poll(&(struct pollfd){.fd = daemon_fd}, 1, 0) <= 0;
+    pthread_mutex_unlock(&lock);
+    return alive;
+}
+
+int connection_pause(void) {
+    return lock_connection(deadline_for_daemon(0));
+}
+
+void connection_resume(void) {
+    pthread_mutex_unlock(&lock);
+}
+
+uint64_t carpool_private_message_count(void) {
+    pthread_mutex_lock(&lock);
+    uint64_t count = sequence;
+    pthread_mutex_unlock(&lock);
+    return count;
+}
+
+static void complete_request(call *call) {
+    static uint64_t last_ticket;
+    const carpool_group *group = call->hold ? call->hold->group : call->group;
+    if (group)
+        group_describe(group, &call->request);
+    if (call->hold)
+        call->request.hold = call->hold->id;
+    if (!call->anonymous)
+        call->request.thread = carpool_private_thread()->id;
+    if (!call->request.ticket)
+        call->request.ticket = ++last_ticket;
+}
+
+int connection_attempt(call *call, instant deadline) {
+    deadline = MAX(deadline, clock_now() + SECOND);
+    call->reply.status = 0;
+    int status = lock_connection(deadline);
     if (status < 0)
-        return not_answering(status);
-    call->request.hold = call->hold ? call->hold->id : 0;
+        return status;
+    complete_request(call);
     status = exchange_reconnecting(call, deadline);
     bool answered = unanswered == 0;
+    call->queued = status == -EINPROGRESS || (call->queued && !answered);
     if (call->hold)
         status = update_hold(call->hold, &call->reply, status);
-    if (status < 0)
+    if (status < 0 && status != -EINPROGRESS)
         fd_list_close(&call->reply_fds);
     wait_defer_interrupts(true);
     flush_releases(answered);
     wait_defer_interrupts(false);
     pthread_mutex_unlock(&lock);
     return status;
-}
-
-extent_handle call_take_extent(call *call) {
-    return (extent_handle){fd_list_take(&call->reply_fds), call->reply.token};
 }

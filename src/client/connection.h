@@ -7,22 +7,49 @@
 
 typedef struct call {
     daemon_request request;
-    fd_list request_fds; /* stay the caller's */
-    hold *hold;          /* if any: named in the request, and updated from the reply */
+    fd_list request_fds;  /* stay the caller's */
+    hold *hold;           /* if any: named in the request, and updated from the reply */
+    carpool_group *group; /* if any, and there is no hold */
+    bool anonymous;       /* the turns of the calling thread do not enclose it */
+    bool passive;         /* it is not worth a new connection */
+    bool queued;
     daemon_reply reply;
     fd_list reply_fds; /* the caller's after a success */
 } call;
 
-/* Gives the daemon's verdict. `timeout` is the user's; the daemon gets at least 1 s to answer, and
- * 10 s if it is 0. */
-int connection_call(call *call, double timeout);
+/* Names the device, and this process as an importer on it. */
+int call_set_device(call *call, const device *device);
 
 /* The extent handle that came with the reply. */
 extent_handle call_take_extent(call *call);
 
+/* Gives the daemon's verdict, waiting in its queue if need be. `timeout` is the user's, and 0
+ * stands for 10 s. */
+int connection_call(call *call, double timeout);
+instant deadline_for_daemon(double timeout);
+
+/* The same in steps. An attempt gives the daemon at least 1 s to answer. After -EINPROGRESS, await
+ * the time for the next. At the end, withdraw. */
+int connection_attempt(call *call, instant deadline);
+int connection_await(call *call, instant deadline);
+void connection_withdraw(call *call);
+
 /* Tells the daemon that a hold has ended, and frees it. If the daemon is slow, a later call does.
  */
 void connection_release(hold *hold);
+
+/* False if the daemon is known to have gone. It sends nothing. */
+bool connection_is_alive(void);
+
+/* Keeps other threads from talking to the daemon. */
+int connection_pause(void);
+void connection_resume(void);
+
+/* Has every connection ask for orders, with these fds. Call under fork_lock(). */
+void connection_listen(fd_list fds);
+
+/* Makes sure that a forked child starts afresh. */
+void connection_watch_forks(void);
 
 /* Read under fork_lock(). */
 extern LIST_HEAD(hold_list, hold) connection_holds;

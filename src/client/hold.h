@@ -1,10 +1,30 @@
-/* A hold is this process's side of one entry in the daemon's ledger, with its mapping. Buffers,
- * segments and registered regions share holds by counting references. */
+/* A hold is this process's side of one entry in the daemon's ledger, with its addresses. Buffers,
+ * segments and pins share holds by counting references. */
 #pragma once
 
-#include "base/util.h"
+#include "client/group.h"
 #include "device/device.h"
-#include "protocol/daemon_protocol.h"
+
+#define TAG_CAPACITY 64
+
+typedef enum hold_state {
+    HOLD_AWAKE,
+    HOLD_IN_TRANSIT, /* it has memory, but is going to sleep or waking */
+    HOLD_ASLEEP,
+} hold_state;
+
+/* Where the contents are while it sleeps: in a file, or in a hold on the host. */
+typedef struct saved_contents {
+    int fd; /* -1 if there is none */
+    struct hold *copy;
+} saved_contents;
+
+/* Host memory that is registered with a kind of accelerator. */
+typedef struct exposure {
+    const device *device; /* NULL if it is not */
+    void *address;
+    uint32_t others; /* a bit for each further device that has been given an address */
+} exposure;
 
 /* Fields that other threads or a forked child read change only under fork_lock(). */
 typedef struct hold {
@@ -12,40 +32,103 @@ typedef struct hold {
     LIST_ENTRY(hold) link;
     SLIST_ENTRY(hold) release_link;
     bool listed;    /* the daemon may know of it */
-    bool released;  /* it has no users, but the daemon has not been told */
+    bool released;  /* it is being destroyed, but the daemon has not been told */
     bool orphaned;  /* it stayed with the parent of this process */
     bool inherited; /* its mapping and handle pass to children */
     unsigned references;
 
     /* What a declaration repeats. */
     hold_kind kind; /* 0 until the daemon has answered */
+    carpool_group *group;
     const device *device;
     uint64_t extent_id;
     uint64_t size;
     uint32_t flags;
+    hold_state state;
+    uint64_t caller, thread; /* of a turn */
     char name_space[NAMESPACE_CAPACITY];
     char name[NAME_CAPACITY];
 
     extent_handle extent;
-    void *address;
+    char *address;
     void *scratch_view;
     carpool_access access;
-    unsigned regions; /* registered over it now */
-    bool exported;    /* a peer may have mapped it */
+    LIST_HEAD(, pin) pins;
+    chore *parked; /* closings of buffers that are still pinned */
+    bool exported; /* a peer may have mapped it */
+
+    /* Under the group's lock. A member is something that sleeps. */
+    bool member;
+    LIST_ENTRY(hold) member_link;
+    char tag[TAG_CAPACITY];
+    carpool_on_sleep on_sleep;
+    saved_contents saved;
+    bool lost; /* its contents were discarded, and the program has not been told */
+    bool reusable;
+    LIST_HEAD(, carpool_buffer) buffers;
+    struct slab *slab;
+    exposure exposures[DEVICE_KINDS];
+    void **queues; /* of OpenCL, which may have work on it */
+    size_t queue_count;
+    chore retirement;
+
+    TAILQ_ENTRY(hold) spare_link;
+    instant spare_until;
 } hold;
 
-int hold_create(hold **created);
+int hold_create(carpool_group *group, hold **created);
+void hold_free(hold *hold);
 
-/* Takes over the handle, and maps it. A new extent is also backed; `filler` may be NULL. */
-int hold_map(hold *hold, extent_handle extent, carpool_access access, const filler *filler);
+uint64_t hold_extent_size(const hold *hold);
 
-/* Drops a reference, keeping the thread's error message. The last one unmaps and tells the daemon.
- * Does nothing to NULL. */
+/* Takes over the handle, and maps it at the hold's addresses, reserving those if it has none. */
+int hold_map(hold *hold, extent_handle extent, carpool_access access);
+/* The same for new memory, which is then filled and given its access. `filler` may be NULL. */
+int hold_map_new(hold *hold, extent_handle extent, carpool_access access, const filler *filler);
+/* Gives up the memory, and keeps the addresses. Drain first. */
+void hold_unmap(hold *hold);
+
+/* Waits for every device that may be using it. */
+int hold_drain(const hold *hold);
+
+/* Under the group's lock. */
+void hold_join_group(hold *hold);
+
+/* Lets children inherit a published segment on the host. */
+void hold_open_to_children(hold *hold);
+
+void hold_set_state(hold *hold, hold_state state);
+bool hold_is_asleep(const hold *hold);
+
+/* Gives false if its last reference has gone. */
+bool hold_share(hold *hold);
+
+/* Drops a reference, keeping the thread's error message. After the last one it is kept as a spare,
+ * or destroyed. Does nothing to NULL. */
 void hold_drop(hold *hold);
 
-/* For a region: references the hold that maps all of a range, or gives NULL. */
-hold *hold_pin_range(const void *address, uint64_t size);
-void hold_unpin(hold *hold);
+/* Unmaps a hold that nothing refers to, and tells the daemon. */
+void hold_destroy(hold *hold);
 
-/* For a forked child, whose copies of regions are never deregistered. May free the hold. */
-void hold_forget_regions(hold *hold);
+/* For a forked child. May free the hold. */
+void hold_reset_in_child(hold *hold);
+
+/* A use of pool memory by address, which keeps that memory alive. */
+typedef struct pin {
+    LIST_ENTRY(pin) link;
+    hold *hold; /* NULL if the range is not pool memory */
+    const char *address;
+    uint64_t size;
+    /* If it needs the very pages, what to call it in an error. Then the hold cannot sleep. */
+    char fixes[NAME_CAPACITY + 64];
+} pin;
+
+/* The caller has filled in the range and `fixes`. Fails if the memory is asleep. */
+int pin_take(pin *pin);
+void pin_release(pin *pin);
+
+/* Fails if anything needs the hold's very pages. Call under fork_lock() and the group's lock. */
+int hold_check_movable(const hold *hold);
+
+/* Keeps the chore until the pins on a range have gone, if there are any, and then submits it. */
+bool hold_park_if_pinned(hold *hold, const char *address, uint64_t size, chore *chore);

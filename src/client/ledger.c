@@ -1,7 +1,8 @@
-/* Asking the daemon about itself: its listings, and to stop. */
+/* Asking the daemon about itself: its listings, its jobs, and to stop. */
 #include "base/error.h"
 #include "base/file.h"
 #include "base/fork.h"
+#include "base/text.h"
 #include "client/segment.h"
 
 #include <poll.h>
@@ -34,16 +35,58 @@ static bool listing_next(listing *listing, void *record, size_t size) {
     return true;
 }
 
-int carpool_device_list(int (*visit)(const carpool_device_info *, void *), void *context) {
-    listing listing = {0};
+typedef int device_visitor(const carpool_device_info *, void *);
+
+static bool find_device(listing listing, const char *uuid, device_record *record) {
+    while (listing_next(&listing, record, sizeof *record))
+        if (strncmp(record->uuid, uuid, UUID_CAPACITY) == 0)
+            return true;
+    return false;
+}
+
+static int visit_device(listing listing, const device *device, device_visitor *visit,
+                        void *context) {
+    device_record record = {0};
+    carpool_device_info info = {.name = device->name, .model = device->model};
+    bool found = find_device(listing, device->uuid, &record);
+    if (*device->problem || !found)
+        info.problem = *device->problem ? device->problem : "the daemon does not see it";
+    else if (*record.problem)
+        info.problem = record.problem;
+    else
+        info = (carpool_device_info){device->name,    record.capacity, record.used, record.spare,
+                                     record.reserved, device->model,   NULL};
+    return visit(&info, context);
+}
+
+/* This process loads a driver only if the daemon has found devices with it. */
+static int visit_kind(listing listing, const device_kind *kind, device_visitor *visit,
+                      void *context) {
     device_record record;
-    int status = listing_fetch(&(call){.request.operation = DAEMON_DEVICES}, &listing);
-    while (status == 0 && listing_next(&listing, &record, sizeof record)) {
-        const device *device = device_by_uuid(record.uuid);
-        if (device)
-            status =
-                visit(&(carpool_device_info){device->name, record.capacity, record.used}, context);
+    const device *devices = NULL;
+    size_t count = 0;
+    bool absent = find_device(listing, kind->name, &record);
+    if (!absent && device_kind_list(kind, &devices, &count) < 0) {
+        text_copy(record.problem, sizeof record.problem, carpool_error());
+        absent = true;
     }
+    if (absent)
+        return visit(
+            &(carpool_device_info){.name = kind->name, .model = "", .problem = record.problem},
+            context);
+    int status = 0;
+    for (size_t i = 0; i < count && status == 0; i++)
+        status = visit_device(listing, &devices[i], visit, context);
+    return status;
+}
+
+int carpool_device_list(device_visitor *visit, void *context) {
+    listing listing = {0};
+    int status = listing_fetch(&(call){.request.operation = DAEMON_DEVICES}, &listing);
+    if (status == 0)
+        status = visit_device(listing, &host_device, visit, context);
+    for (size_t i = 0; device_kind_at(i) && status == 0; i++)
+        status = visit_kind(listing, device_kind_at(i), visit, context);
     free(listing.bytes);
     return status;
 }
@@ -57,7 +100,10 @@ int carpool_tenant_list(int (*visit)(const carpool_tenant_info *, void *), void 
                                     .pid = record.pid,
                                     .uid = record.uid,
                                     .resident = record.resident,
-                                    .shared = record.shared};
+                                    .shared = record.shared,
+                                    .asleep = record.asleep,
+                                    .saved = record.saved,
+                                    .priority = record.priority};
         status = visit(&info, context);
     }
     free(listing.bytes);
@@ -87,4 +133,29 @@ int carpool_private_stop_daemon(bool force) {
         status = fail(ETIMEDOUT, "the daemon agreed to stop, but is still running");
     fd_list_close(&call.reply_fds);
     return status;
+}
+
+static int name_job(call *call, const char *job) {
+    text_copy(call->request.name, NAME_CAPACITY, job);
+    return name_check("the job's name", job, JOB_CAPACITY);
+}
+
+int carpool_private_set_job(const char *job, const job_change *change) {
+    call call = {.request = {.operation = DAEMON_SET,
+                             .flags = change->priority ? FLAG_PRIORITY : 0,
+                             .priority = change->priority ? *change->priority : 0,
+                             .kind = change->quota_unit,
+                             .size = change->quota}};
+    const device *device = NULL;
+    int status = name_job(&call, job);
+    if (status == 0 && change->device)
+        status = device_find(change->device, &device);
+    text_copy(call.request.device, UUID_CAPACITY, device ? device->uuid : "");
+    return status < 0 ? status : connection_call(&call, 0);
+}
+
+int carpool_private_command_job(const char *job, bool wake, double timeout) {
+    call call = {.request = {.operation = DAEMON_COMMAND, .kind = wake ? ORDER_WAKE : ORDER_SLEEP}};
+    int status = name_job(&call, job);
+    return status < 0 ? status : connection_call(&call, timeout);
 }

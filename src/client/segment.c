@@ -1,4 +1,4 @@
-/* Opening, creating, publishing and removing segments. */
+/* Opening, claiming and removing segments. */
 #include "client/segment.h"
 
 #include "base/error.h"
@@ -6,13 +6,16 @@
 #include "base/fork.h"
 #include "base/settings.h"
 #include "base/text.h"
+#include "client/saving.h"
+#include "device/host.h"
 
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 
 carpool_segment_info segment_info_from(const segment_record *record) {
-    const device *device = device_by_uuid(record->device);
+    const device *device = NULL;
+    device_by_uuid(record->device, &device);
     return (carpool_segment_info){.name = record->name,
                                   .name_space = record->name_space,
                                   .device = device ? device->name : record->device,
@@ -24,7 +27,7 @@ carpool_segment_info segment_info_from(const segment_record *record) {
                                   .writable = record->writable};
 }
 
-static void describe(carpool_segment *segment, const segment_record *record) {
+void segment_describe(carpool_segment *segment, const segment_record *record) {
     segment->record = *record;
     segment->info = segment_info_from(&segment->record);
 }
@@ -38,11 +41,14 @@ int request_set_namespace(daemon_request *request) {
 }
 
 /* A NULL device stands for any. */
-static int request_set_names(daemon_request *request, const char *name, const char *device_name) {
+static int call_set_names(call *call, const char *name, const char *device_name, bool imports) {
+    daemon_request *request = &call->request;
     const device *device = NULL;
     int status = name_check("the segment's name", name, NAME_CAPACITY);
     if (status == 0 && device_name)
         status = device_find(device_name, &device);
+    if (device && imports)
+        status = call_set_device(call, device);
     if (status < 0)
         return status;
     text_copy(request->name, NAME_CAPACITY, name);
@@ -60,15 +66,32 @@ static int read_table(carpool_segment *segment, int fd) {
     return status;
 }
 
+/* Only a read-only segment on a card sleeps. On the host its name keeps it in the pool anyway. */
+int segment_settle(carpool_segment *segment) {
+    hold *hold = segment->hold;
+    hold_open_to_children(hold);
+    if (device_on_host(hold->device) || segment->info.writable)
+        return 0;
+    int status = group_lock(hold->group, NEVER);
+    if (status < 0)
+        return status;
+    hold->on_sleep = CARPOOL_CONSTANT;
+    hold_join_group(hold);
+    group_unlock(hold->group);
+    return 0;
+}
+
 static int attach(carpool_segment *segment, call *call, const carpool_segment_options *options) {
-    int status = hold_map(segment->hold, call_take_extent(call), options->access, NULL);
-    if (status == 0 && call->reply_fds.count)
-        status = read_table(segment, call->reply_fds.fds[0]);
+    int table = call->reply.flags & FLAG_TABLE ? fd_list_take(&call->reply_fds) : -1;
+    int status = table >= 0 ? read_table(segment, table) : 0;
+    fd_close(&table);
     const char *key = segment->table.key;
     if (status == 0 && options->key && (!key || strcmp(key, options->key) != 0))
         status = fail(EEXIST, "it has the key \"%s\", not \"%s\"; replace it or use another name",
                       key ? key : "", options->key);
-    return status;
+    if (status == 0)
+        status = hold_receive(call, options->access, 0);
+    return status < 0 ? status : segment_settle(segment);
 }
 
 /* The daemon does not keep us waiting: it gives an fd that hangs up when asking again is
@@ -89,14 +112,14 @@ static int ask(call *call, double timeout) {
     hold *waiting = NULL; /* kept until the next answer, so that version numbers carry on */
     int status = 0;
     while (status == 0) {
-        status = hold_create(&call->hold);
-        if (status < 0)
+        status = hold_create(call->group, &call->hold);
+        if (status != 0)
             break;
         call->hold->flags = call->request.flags;
         text_copy(call->hold->name, NAME_CAPACITY, call->request.name);
         text_copy(call->hold->name_space, NAMESPACE_CAPACITY, call->request.name_space);
         double left = (double)MAX(deadline - clock_now(), 1) / SECOND;
-        status = connection_call(call, timeout > 0 ? left : timeout);
+        status = connection_call(call, timeout > 0 ? left : group_patience(call->group, timeout));
         if (status < 0 || call->reply.kind != HOLD_WAIT)
             break;
         hold_drop(waiting);
@@ -109,17 +132,33 @@ static int ask(call *call, double timeout) {
     return status;
 }
 
+/* A driver that allows importers by number needs ours, which is known only once the device is. */
+static int ask_as_importer(call *call, double timeout) {
+    int status = ask(call, timeout);
+    if (status < 0 || *call->request.device)
+        return status;
+    hold *first = call->hold;
+    status = call_set_device(call, first->device);
+    if (status < 0 || !call->request.importer)
+        return status;
+    fd_list_close(&call->reply_fds);
+    call->hold = NULL;
+    status = ask(call, timeout);
+    hold_drop(first);
+    return status;
+}
+
 static int check_options(carpool_segment_options *options, const carpool_segment_options *given) {
     int status = options_read(options, sizeof *options, given);
     if (status == 0 && (unsigned)options->access > CARPOOL_COPY_ON_WRITE)
         return fail(EINVAL, "the access is not one of carpool_access");
     if (status == 0 && options->mode > 0777)
         return fail(EINVAL, "the mode %#o has bits beyond 0777", options->mode);
-    return status;
+    return status == 0 && options->tag ? name_check("the tag", options->tag, TAG_CAPACITY) : status;
 }
 
-static int acquire(const char *name, const carpool_segment_options *given, uint32_t flags,
-                   carpool_segment **acquired) {
+int segment_acquire(const char *name, const char *name_space, const carpool_segment_options *given,
+                    uint32_t flags, carpool_segment **acquired) {
     carpool_segment_options options;
     call call = {.request = {.operation = DAEMON_OPEN}};
     int status = check_options(&options, given);
@@ -132,21 +171,26 @@ static int acquire(const char *name, const carpool_segment_options *given, uint3
     flags |= options.access == CARPOOL_READ_WRITE ? FLAG_WRITABLE : 0;
     call.request.flags = flags | (options.timeout != 0 ? FLAG_WAIT : 0);
     call.request.newer_than = options.newer_than;
-    status = request_set_names(&call.request, name, options.device);
+    call.group = group_or_default(options.group);
+    status = call_set_names(&call, name, options.device, true);
     if (status < 0)
         return status;
+    if (name_space)
+        text_copy(call.request.name_space, NAMESPACE_CAPACITY, name_space);
     carpool_segment *segment = calloc(1, sizeof *segment);
     if (!segment)
         return fail_no_memory();
-    status = ask(&call, options.timeout);
+    status = ask_as_importer(&call, options.timeout);
     segment->hold = call.hold;
     segment->timeout = options.timeout;
     if (status == 0 && call.reply.kind == HOLD_DRAFT)
         call.reply.segment.mode = options.mode ? options.mode : 0600;
-    describe(segment, &call.reply.segment);
-    if (status == 0)
+    if (status == 0) {
+        text_copy(call.hold->tag, TAG_CAPACITY, options.tag ? options.tag : "");
+        segment_describe(segment, &call.reply.segment);
         status = call.reply.kind == HOLD_DRAFT ? table_set_key(&segment->table, options.key)
                                                : attach(segment, &call, &options);
+    }
     fd_list_close(&call.reply_fds);
     if (status < 0) {
         carpool_segment_close(segment);
@@ -159,18 +203,18 @@ static int acquire(const char *name, const carpool_segment_options *given, uint3
 
 int carpool_segment_open(const char *name, const carpool_segment_options *options,
                          carpool_segment **segment) {
-    return acquire(name, options, 0, segment);
+    return segment_acquire(name, NULL, options, 0, segment);
 }
 
 int carpool_segment_claim(const char *name, const carpool_segment_options *options,
                           carpool_segment **segment) {
-    return acquire(name, options, FLAG_CLAIM, segment);
+    return segment_acquire(name, NULL, options, FLAG_CLAIM, segment);
 }
 
 int carpool_segment_create(const char *name, uint64_t size, const carpool_segment_options *options,
                            carpool_segment **draft) {
     carpool_segment *segment = NULL;
-    int status = acquire(name, options, FLAG_CLAIM | FLAG_EXCLUSIVE, &segment);
+    int status = segment_acquire(name, NULL, options, FLAG_CLAIM | FLAG_EXCLUSIVE, &segment);
     if (status == 0)
         status = carpool_segment_reserve(segment, size);
     if (status < 0) {
@@ -181,128 +225,40 @@ int carpool_segment_create(const char *name, uint64_t size, const carpool_segmen
     return 0;
 }
 
-int segment_require_draft(const carpool_segment *segment) {
-    if (segment->hold->orphaned)
-        return fail(EINVAL, "the draft of \"%s\" stayed with this process's parent",
-                    segment->info.name);
-    if (segment->info.version)
-        return fail(EINVAL, "\"%s\" is already published", segment->info.name);
-    return 0;
-}
-
-int carpool_segment_reserve(carpool_segment *draft, uint64_t size) {
-    return carpool_private_reserve_and_fill(draft, size, NULL);
-}
-
-int carpool_private_reserve_and_fill(carpool_segment *draft, uint64_t size, const filler *filler) {
-    int status = segment_require_draft(draft);
-    if (status < 0)
-        return status;
-    if (draft->hold->address)
-        return fail(EINVAL, "the draft of \"%s\" already has memory", draft->info.name);
-    call call = {.request = {.operation = DAEMON_RESERVE, .size = size}, .hold = draft->hold};
-    status = connection_call(&call, draft->timeout);
-    if (status == 0)
-        status = hold_map(draft->hold, call_take_extent(&call), CARPOOL_READ_WRITE, filler);
-    if (status < 0)
-        return fail_while(status, "cannot create \"%s\" (%s) on %s", draft->info.name,
-                          size_format(size).text, draft->info.device);
-    draft->info.size = draft->record.size = size;
-    return 0;
-}
-
-static int encode_table(const table *table, fd_list *fds) {
-    char *bytes = NULL;
-    size_t size = 0;
-    int status = table_encode(table, &bytes, &size);
-    if (status == 0 && size) {
-        int fd = blob_create(bytes, size);
-        fd_list_add(fds, fd);
-        status = MIN(fd, 0);
-    }
-    free(bytes);
-    return status;
-}
-
-/* Sealing under a region would turn its next transfer into a segmentation fault. */
-static int seal(hold *hold) {
-    fork_lock();
-    carpool_access before = hold->access;
-    bool registered = hold->regions && before != CARPOOL_READ;
-    if (!registered)
-        hold->access = CARPOOL_READ;
-    fork_unlock();
-    if (registered)
-        return fail(EBUSY, "it is registered with a transfer engine; deregister it first");
-    int status = hold->device->seal(&hold->extent, hold->address,
-                                    device_extent_size(hold->device, hold->size));
-    fork_lock();
-    hold->access = status < 0 ? before : CARPOOL_READ;
-    fork_unlock();
-    return status;
-}
-
-/* Lets children inherit what was a draft. */
-static void open_to_children(hold *hold) {
-    fork_lock();
-    fd_leave_to_children(hold->extent.fd);
-    hold->device->inherit(hold->address, device_extent_size(hold->device, hold->size));
-    hold->inherited = true;
-    fork_unlock();
-}
-
-int carpool_segment_publish(carpool_segment *draft, bool writable) {
-    int status = segment_require_draft(draft);
-    if (status < 0)
-        return status;
-    call call = {.request = {.operation = DAEMON_PUBLISH,
-                             .mode = draft->info.mode,
-                             .flags = writable ? FLAG_WRITABLE : 0},
-                 .hold = draft->hold};
-    if (!draft->hold->address)
-        status = fail(EINVAL, "it has no memory yet");
-    if (status == 0)
-        status = encode_table(&draft->table, &call.request_fds);
-    if (status == 0 && !writable)
-        status = seal(draft->hold);
-    if (status == 0)
-        status = connection_call(&call, draft->timeout);
-    fd_list_close(&call.request_fds);
-    draft->info.writable = draft->hold->access == CARPOOL_READ_WRITE;
-    if (status < 0)
-        return fail_while(status, "cannot publish \"%s\"", draft->info.name);
-    open_to_children(draft->hold);
-    describe(draft, &call.reply.segment);
-    return 0;
-}
-
 void *carpool_segment_address(const carpool_segment *segment) {
     return segment->hold->address;
+}
+
+bool carpool_segment_asleep(const carpool_segment *segment) {
+    return hold_is_asleep(segment->hold);
 }
 
 const carpool_segment_info *carpool_segment_describe(const carpool_segment *segment) {
     return &segment->info;
 }
 
+static int map_scratch_view(hold *hold) {
+    uint64_t size = hold_extent_size(hold);
+    int status =
+        host_map_part(hold->extent.fd, 0, size, CARPOOL_COPY_ON_WRITE, &hold->scratch_view);
+    if (status == 0)
+        host_inherit(hold->scratch_view, size);
+    return status;
+}
+
 int carpool_private_scratch_view(carpool_segment *segment, void **address) {
     hold *hold = segment->hold;
     int status = 0;
     fork_lock();
-    if (!hold->scratch_view)
-        status = hold->device->map(&hold->extent, 0, device_extent_size(hold->device, hold->size),
-                                   CARPOOL_COPY_ON_WRITE, true, &hold->scratch_view);
+    if (!device_on_host(hold->device))
+        status = fail(EINVAL, "only host memory can be copied on write, and \"%s\" is on %s",
+                      segment->info.name, hold->device->name);
+    else if (!hold->scratch_view)
+        status = map_scratch_view(hold);
     if (status == 0)
         *address = hold->scratch_view;
     fork_unlock();
     return status;
-}
-
-int carpool_private_abandon_draft(carpool_segment *segment) {
-    call call = {.request.operation = DAEMON_ABANDON, .hold = segment->hold};
-    fork_lock();
-    bool is_draft = segment->hold->kind == HOLD_DRAFT && !segment->hold->orphaned;
-    fork_unlock();
-    return is_draft ? connection_call(&call, 1) : 0;
 }
 
 void carpool_segment_close(carpool_segment *segment) {
@@ -315,7 +271,7 @@ void carpool_segment_close(carpool_segment *segment) {
 
 int carpool_segment_remove(const char *name, const char *device_name) {
     call call = {.request = {.operation = DAEMON_REMOVE}};
-    int status = request_set_names(&call.request, name, device_name);
+    int status = call_set_names(&call, name, device_name, false);
     if (status < 0)
         return status;
     status = connection_call(&call, 0);

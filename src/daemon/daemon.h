@@ -1,11 +1,21 @@
 /* The daemon: it decides, but never carries data and never waits for a client. */
 #pragma once
 
-#include "device/device.h"
+#include "daemon/ledger.h"
+
+#define EVERY_USER ((uid_t)-1)
+
+/* From --pool or --quota. */
+typedef struct size_rule {
+    char device[DEVICE_NAME_CAPACITY]; /* empty: each */
+    uid_t user;
+    quota size;
+} size_rule;
 
 typedef struct daemon_options {
-    uint64_t pool[MAX_DEVICES]; /* by device_at() index */
-    bool pool_given[MAX_DEVICES];
+    size_rule pools[MAX_DEVICES], quotas[MAX_DEVICES];
+    size_t pool_count, quota_count;
+    bool reserve;
     double idle_exit; /* seconds of holding nothing after which to exit; negative: never */
     bool yield;       /* if another daemon has the socket, succeed instead of failing */
     void (*ready)(const char *socket_path);

@@ -2,83 +2,172 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "base/util.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-void ledger_add_pool(ledger *ledger, const device *device, uint64_t capacity) {
-    size_t index = ledger->pool_count++;
-    ledger->pools[index] = (pool){.device = device, .index = index, .capacity = capacity};
+#define LARGEST_EXTENT ((uint64_t)1 << 50) /* beyond any pool, and sums of it do not overflow */
+
+void ledger_add_pool(ledger *ledger, const finding *facts) {
+    pool *fresh = &ledger->pools[ledger->pool_count];
+    *fresh = (pool){.facts = *facts,
+                    .device = facts->on_host ? &host_device : NULL,
+                    .index = ledger->pool_count++,
+                    .capacity = (facts->available - facts->available / 10) / MIB * MIB};
+    TAILQ_INIT(&fresh->dormant);
 }
 
-uint64_t ledger_default_capacity(const device *device) {
-    uint64_t total = 0, available = 0;
-    device->measure(&total, &available);
-    return (available - available / 10) / MIB * MIB;
+void ledger_read_survey(ledger *ledger) {
+    survey_read(&ledger->survey);
+    for (size_t i = 0; ledger->survey.done && i < ledger->survey.count; i++)
+        if (!*ledger->survey.findings[i].problem)
+            ledger_add_pool(ledger, &ledger->survey.findings[i]);
 }
 
-int ledger_find_pool(ledger *ledger, const char *uuid, pool **found) {
-    for (size_t i = 0; i < ledger->pool_count; i++) {
-        if (strcmp(ledger->pools[i].device->uuid, uuid) == 0) {
-            *found = &ledger->pools[i];
+int ledger_find_pool(ledger *ledger, const char *device, pool **found) {
+    for (pool *each = ledger->pools; each < ledger->pools + ledger->pool_count; each++) {
+        if (strcmp(each->facts.uuid, device) == 0 || strcmp(each->facts.name, device) == 0) {
+            *found = each;
             return 0;
         }
     }
-    return fail(ENODEV, "the daemon has no device \"%s\"", uuid);
+    survey_explain(&ledger->survey, device);
+    return -ENODEV;
 }
 
-static int charge(ledger *ledger, pool *pool, uint64_t id, uint64_t size, extent **made) {
+int pool_create(pool *pool, uint64_t bytes, extent_handle *handle) {
+    int status = pool->device ? 0 : device_by_uuid(pool->facts.uuid, &pool->device);
+    return status != 0 ? status : pool->device->operations->create(pool->device, bytes, handle);
+}
+
+int account_create(account **created) {
+    *created = calloc(1, sizeof **created);
+    if (!*created)
+        return fail_no_memory();
+    (*created)->references = 1;
+    return 0;
+}
+
+void account_drop(account *account) {
+    if (account && --account->references == 0)
+        free(account);
+}
+
+void account_set_quota(account *account, const pool *pool, quota quota) {
+    if (!pool)
+        memset(account->quotas, 0, sizeof account->quotas);
+    *(pool ? &account->quotas[pool->index] : &account->each) = quota;
+}
+
+uint64_t account_quota(const account *account, const pool *pool) {
+    quota quota = account->quotas[pool->index].unit ? account->quotas[pool->index] : account->each;
+    if (quota.unit == QUOTA_BILLIONTHS)
+        return (uint64_t)((long double)pool->facts.total * MIN(quota.value, 1000000000) / 1e9L);
+    return quota.unit == QUOTA_BYTES ? quota.value : UINT64_MAX;
+}
+
+static int enter(ledger *ledger, pool *pool, uint64_t id, uint64_t size, extent **made) {
     extent *fresh = malloc(sizeof *fresh);
     if (!fresh)
         return fail_no_memory();
-    *fresh = (extent){.id = id, .pool = pool, .size = size, .handle = NO_EXTENT, .references = 1};
+    *fresh = (extent){.id = id,
+                      .pool = pool,
+                      .size = size,
+                      .bytes = round_up(MAX(MIN(size, LARGEST_EXTENT), 1), pool->facts.granularity),
+                      .handle = NO_EXTENT,
+                      .references = 1};
     if (!tsearch(fresh, &ledger->extents, compare_ids)) {
         free(fresh);
         return fail_no_memory();
     }
-    pool->used += device_extent_size(pool->device, size);
     *made = fresh;
     return 0;
 }
 
-int ledger_allocate(ledger *ledger, pool *pool, uint64_t size, extent **made) {
-    uint64_t unused = pool->capacity - MIN(pool->used, pool->capacity);
-    if (size > unused || device_extent_size(pool->device, size) > unused)
-        return fail(ENOMEM, "%s free of %s; see 'carpool ps' and 'carpool ls'",
-                    size_format(unused).text, size_format(pool->capacity).text);
+int ledger_new_extent(ledger *ledger, pool *pool, uint64_t size, extent **made) {
     do
         ledger->last_id++;
     while (!ledger->last_id || tree_find(&ledger->extents, &ledger->last_id, compare_ids));
-    extent *fresh = NULL;
-    int status = charge(ledger, pool, ledger->last_id, size, &fresh);
-    if (status == 0)
-        status = pool->device->create(device_extent_size(pool->device, size), &fresh->handle);
-    if (status < 0) {
-        ledger_drop(ledger, fresh);
-        return fail_while(status, "in the daemon");
-    }
-    *made = fresh;
-    return 0;
+    return enter(ledger, pool, ledger->last_id, size, made);
 }
 
 int ledger_adopt(ledger *ledger, pool *pool, uint64_t id, uint64_t size, extent **adopted) {
     extent *known = tree_find(&ledger->extents, &id, compare_ids);
-    if (known ? known->pool != pool || known->size != size : size > UINT64_MAX / 2 - pool->used)
+    if (known ? known->pool != pool || known->size != size
+              : size > LARGEST_EXTENT || pool->used > UINT64_MAX / 4)
         return fail(EINVAL, "a declared extent contradicts the ledger");
     if (!known)
-        return charge(ledger, pool, id, size, adopted);
+        return enter(ledger, pool, id, size, adopted);
     known->references++;
     *adopted = known;
     return 0;
 }
 
+static void forget(ledger *ledger, extent *extent) {
+    extent_evict(extent);
+    tdelete(extent, &ledger->extents, compare_ids);
+    free(extent);
+}
+
 void ledger_drop(ledger *ledger, extent *extent) {
     if (!extent || --extent->references)
         return;
-    const device *device = extent->pool->device;
-    device->release(&extent->handle);
-    extent->pool->used -= device_extent_size(device, extent->size);
-    tdelete(extent, &ledger->extents, compare_ids);
-    free(extent);
+    if (extent->copy && --extent->copy->references == 0)
+        forget(ledger, extent->copy);
+    forget(ledger, extent);
+}
+
+void extent_charge(extent *extent, payers payers) {
+    extent->resident = true;
+    extent->payers = payers;
+    extent->pool->used += extent->bytes;
+    payers.job->used[extent->pool->index] += extent->bytes;
+    payers.user->used[extent->pool->index] += extent->bytes;
+    payers.job->references++;
+    payers.user->references++;
+}
+
+int extent_realise(extent *extent, payers payers) {
+    extent_charge(extent, payers);
+    extent->empty = extent->movable;
+    if (ballast_make_way(extent->pool, extent->bytes, &extent->handle))
+        return 0;
+    int status = pool_create(extent->pool, extent->bytes, &extent->handle);
+    if (status < 0)
+        extent_evict(extent);
+    return status;
+}
+
+void extent_release_handle(extent *extent) {
+    /* Without its driver, the daemon can have only an fd that a tenant declared. */
+    const device *device = extent->pool->device ? extent->pool->device : &host_device;
+    device->operations->release(device, &extent->handle);
+}
+
+static void set_dormant(extent *extent, bool dormant) {
+    if (dormant && !extent->dormant)
+        TAILQ_INSERT_TAIL(&extent->pool->dormant, extent, dormant_link);
+    if (!dormant && extent->dormant)
+        TAILQ_REMOVE(&extent->pool->dormant, extent, dormant_link);
+    extent->dormant = dormant;
+}
+
+void extent_evict(extent *extent) {
+    if (!extent->resident)
+        return;
+    extent_release_handle(extent);
+    set_dormant(extent, false);
+    extent->resident = false;
+    extent->pool->used -= extent->bytes;
+    extent->payers.job->used[extent->pool->index] -= extent->bytes;
+    extent->payers.user->used[extent->pool->index] -= extent->bytes;
+    account_drop(extent->payers.job);
+    account_drop(extent->payers.user);
+    extent->payers = (payers){0};
+}
+
+void extent_review(extent *extent) {
+    if (!extent->awake && extent->empty)
+        extent_evict(extent);
+    set_dormant(extent, extent->resident && extent->saved && !extent->awake);
 }

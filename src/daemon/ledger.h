@@ -1,43 +1,116 @@
-/* The ledger: a pool for each device, and the extents charged to it. An extent is charged once,
- * however many holds and names refer to it. */
+/* The ledger: a pool for each device, the accounts that have quotas, and the extents charged to
+ * them. An extent is charged once, however many holds and names refer to it, and only while it is
+ * resident. */
 #pragma once
 
-#include "device/device.h"
+#include "base/util.h"
+#include "base/wait.h"
+#include "daemon/survey.h"
+#include "protocol/daemon_protocol.h"
 
 typedef struct pool {
-    const device *device;
+    finding facts;
+    const device *device; /* NULL until its driver is needed */
     size_t index;
     uint64_t capacity;
     uint64_t used;
+    TAILQ_HEAD(, extent) dormant; /* segments that could leave the device, longest idle first */
+    bool reserves;
+    uint64_t reserved;
+    SLIST_HEAD(, ballast) ballast;
 } pool;
+
+typedef struct quota {
+    quota_unit unit;
+    uint64_t value;
+} quota;
+
+/* A job's or a user's. */
+typedef struct account {
+    unsigned references;
+    quota each; /* for every pool that has none of its own */
+    quota quotas[MAX_DEVICES];
+    uint64_t used[MAX_DEVICES];
+} account;
+
+typedef struct payers {
+    account *job, *user;
+} payers;
 
 typedef struct extent {
     uint64_t id; /* first, for compare_ids() */
     pool *pool;
     uint64_t size;        /* as asked for */
-    extent_handle handle; /* kept only while it may yet be handed out */
+    uint64_t bytes;       /* as charged */
+    extent_handle handle; /* on the host, kept only while it may yet be handed out */
     unsigned references;
+    unsigned awake; /* holds */
+    bool resident;
+    payers payers; /* while it is resident */
+    bool named;
+
+    /* A read-only segment on a card can leave it, once a tenant has filled a copy on the host. */
+    bool movable;
+    struct extent *copy;
+    bool saved;
+    bool empty; /* it is back on the card, but no tenant has filled it yet */
+    bool dormant;
+    TAILQ_ENTRY(extent) dormant_link;
+
+    uint64_t wanted_in, tallied_in; /* marks for room.c */
+    unsigned tally;
 } extent;
 
 typedef struct ledger {
-    pool pools[MAX_DEVICES];
+    pool pools[MAX_DEVICES]; /* the host's is first */
     size_t pool_count;
+    survey survey;
     void *extents;
     uint64_t last_id; /* starts at random, so that incarnations do not share ids */
 } ledger;
 
-void ledger_add_pool(ledger *ledger, const device *device, uint64_t capacity);
+/* Gives it what is free, less a margin for everything else on the device. */
+void ledger_add_pool(ledger *ledger, const finding *facts);
 
-/* What is free now, less a margin for everything else on the machine. */
-uint64_t ledger_default_capacity(const device *device);
+/* Reads from the survey, and adds the pools once that is done. */
+void ledger_read_survey(ledger *ledger);
 
-int ledger_find_pool(ledger *ledger, const char *uuid, pool **found);
+/* By uuid, or by the daemon's own name for the device. */
+int ledger_find_pool(ledger *ledger, const char *device, pool **found);
 
-/* These give a reference. */
-int ledger_allocate(ledger *ledger, pool *pool, uint64_t size, extent **made);
-/* An extent that an earlier connection was granted. It exists, so it is charged even past capacity.
- */
+/* Makes physical memory that nothing is charged for. */
+int pool_create(pool *pool, uint64_t bytes, extent_handle *handle);
+
+int account_create(account **created);
+void account_drop(account *account);
+
+/* A NULL pool stands for each. */
+void account_set_quota(account *account, const pool *pool, quota quota);
+/* UINT64_MAX if there is none. */
+uint64_t account_quota(const account *account, const pool *pool);
+
+/* These give a reference. A new extent is not resident. */
+int ledger_new_extent(ledger *ledger, pool *pool, uint64_t size, extent **made);
+/* One that an earlier connection was granted. */
 int ledger_adopt(ledger *ledger, pool *pool, uint64_t id, uint64_t size, extent **adopted);
 
 /* Does nothing to NULL. */
 void ledger_drop(ledger *ledger, extent *extent);
+
+/* These charge without checking a limit: the first for memory that exists, the second for new. */
+void extent_charge(extent *extent, payers payers);
+int extent_realise(extent *extent, payers payers);
+void extent_evict(extent *extent);
+
+/* Lets go of the daemon's own handle. */
+void extent_release_handle(extent *extent);
+
+/* Follows a change of `awake` or `saved`. */
+void extent_review(extent *extent);
+
+/* With --reserve, ballast holds the part of a pool that is not in use. See ballast.c. */
+bool ballast_is_short(const pool *pool);
+int ballast_add_piece(pool *pool);
+/* Makes way for an extent that has just been charged. True if a piece can be that extent. */
+bool ballast_make_way(pool *pool, uint64_t bytes, extent_handle *handle);
+void ballast_clear(pool *pool);

@@ -2,7 +2,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "daemon/tenant.h"
+#include "daemon/request.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -30,22 +30,62 @@ static int serve(exchange *exchange, size_t record_size, void (*fill)(listing *)
 }
 
 static void fill_devices(listing *listing) {
-    const ledger *ledger = &listing->exchange->tenant->state->ledger;
+    const state *state = listing->exchange->tenant->state;
+    const ledger *ledger = &state->ledger;
     for (const pool *pool = ledger->pools; pool < ledger->pools + ledger->pool_count; pool++) {
-        device_record record = {.capacity = pool->capacity, .used = pool->used};
-        text_copy(record.uuid, UUID_CAPACITY, pool->device->uuid);
+        device_record record = {.capacity = pool->capacity, .reserved = pool->reserved};
+        const tenant *each = NULL;
+        TAILQ_FOREACH(each, &state->tenants, link)
+            record.spare += tenant_spare(each, pool, NULL);
+        record.spare = MIN(record.spare, pool->used);
+        record.used = pool->used - record.spare;
+        text_copy(record.uuid, UUID_CAPACITY, pool->facts.uuid);
         fwrite(&record, sizeof record, 1, listing->out);
     }
+    for (size_t i = 0; i < ledger->survey.count; i++) {
+        device_record record = {0};
+        text_copy(record.uuid, UUID_CAPACITY, ledger->survey.findings[i].uuid);
+        text_copy(record.problem, sizeof record.problem, ledger->survey.findings[i].problem);
+        if (*record.problem)
+            fwrite(&record, sizeof record, 1, listing->out);
+    }
+}
+
+static void count_group(const tenant_group *group, tenant_record *record) {
+    const tenant_hold *hold = NULL;
+    LIST_FOREACH(hold, &group->holds, link) {
+        uint64_t size = hold->extent ? hold->extent->size : 0;
+        if (hold->asleep)
+            record->asleep += size;
+        else if (hold->is_copy)
+            record->saved += size;
+        else
+            record->resident += size;
+        record->shared += hold->kind == HOLD_ATTACHMENT && !hold->asleep ? size : 0;
+    }
+}
+
+static void fill_tenant(listing *listing, const tenant *tenant) {
+    const ledger *ledger = &tenant->state->ledger;
+    tenant_record record = {
+        .pid = tenant->who.pid, .uid = tenant->who.uid, .priority = tenant->job->priority};
+    text_copy(record.job, JOB_CAPACITY, tenant->job->name);
+    const tenant_group *group = NULL;
+    LIST_FOREACH(group, &tenant->groups, link)
+        count_group(group, &record);
+    for (size_t i = 0; i < ledger->pool_count; i++) {
+        uint64_t copies = 0, spare = tenant_spare(tenant, &ledger->pools[i], &copies);
+        record.resident -= MIN(spare - MIN(copies, spare), record.resident);
+        record.saved -= MIN(copies, record.saved);
+    }
+    fwrite(&record, sizeof record, 1, listing->out);
 }
 
 static void fill_tenants(listing *listing) {
     const tenant *each = NULL;
-    TAILQ_FOREACH(each, &listing->exchange->tenant->state->tenants, link) {
-        tenant_record record = {each->who.pid, each->who.uid, each->resident, each->shared, ""};
-        text_copy(record.job, JOB_CAPACITY, each->job);
-        if (each->version)
-            fwrite(&record, sizeof record, 1, listing->out);
-    }
+    TAILQ_FOREACH(each, &listing->exchange->tenant->state->tenants, link)
+        if (each->job)
+            fill_tenant(listing, each);
 }
 
 static void fill_name(const name_entry *entry, void *context) {
@@ -54,7 +94,7 @@ static void fill_name(const name_entry *entry, void *context) {
     const tenant *asker = listing->exchange->tenant;
     if (!(request->flags & FLAG_ALL) && strcmp(entry->name_space, request->name_space) != 0)
         return;
-    for (size_t i = 0; i < asker->state->ledger.pool_count; i++) {
+    for (size_t i = 0; i < entry->segment_count; i++) {
         const segment *segment = &entry->segments[i];
         if (!segment->extent ||
             !(may_access(&asker->who, segment, false) || may_remove(&asker->who, segment)))

@@ -16,8 +16,23 @@ static int compare_entries(const void *left, const void *right) {
     return order ? order : strcmp(a->name, b->name);
 }
 
+static int cover_pools(name_entry *entry, size_t count) {
+    if (entry->segment_count == count)
+        return 0;
+    segment *grown = reallocarray(entry->segments, count, sizeof *grown);
+    if (!grown)
+        return fail_no_memory();
+    memset(grown + entry->segment_count, 0, (count - entry->segment_count) * sizeof *grown);
+    entry->segments = grown;
+    entry->segment_count = count;
+    return 0;
+}
+
 int names_acquire(names *names, const char *name_space, const char *name, name_entry **entry) {
-    name_entry *fresh = calloc(1, sizeof *fresh + names->ledger->pool_count * sizeof(segment));
+    int status = name_check("the segment's name", name, NAME_CAPACITY);
+    if (status < 0)
+        return status;
+    name_entry *fresh = calloc(1, sizeof *fresh);
     if (!fresh)
         return fail_no_memory();
     text_copy(fresh->name_space, NAMESPACE_CAPACITY, name_space);
@@ -30,7 +45,7 @@ int names_acquire(names *names, const char *name_space, const char *name, name_e
         return fail_no_memory();
     (*node)->references++;
     *entry = *node;
-    return 0;
+    return cover_pools(*node, names->ledger->pool_count);
 }
 
 void names_drop(names *names, name_entry *entry) {
@@ -38,6 +53,7 @@ void names_drop(names *names, name_entry *entry) {
         return;
     name_changed(entry);
     tdelete(entry, &names->entries, compare_entries);
+    free(entry->segments);
     free(entry);
 }
 
@@ -63,7 +79,7 @@ void names_clear(names *names) {
     while (names->entries) {
         name_entry *entry = *(name_entry **)names->entries;
         entry->references++;
-        for (size_t i = 0; i < names->ledger->pool_count; i++)
+        for (size_t i = 0; i < entry->segment_count; i++)
             names_unpublish(names, entry, &entry->segments[i]);
         names_drop(names, entry);
     }
@@ -76,6 +92,8 @@ void names_publish(names *names, name_entry *entry, extent *extent, int table_fd
     entry->references++;
     extent->references++;
     names->published++;
+    extent->named = true;
+    extent->movable = !writable && !extent->pool->facts.on_host;
     segment->extent = extent;
     segment->table_fd = table_fd;
     segment->version++;
@@ -89,8 +107,10 @@ void names_publish(names *names, name_entry *entry, extent *extent, int table_fd
 void names_unpublish(names *names, name_entry *entry, segment *segment) {
     if (!segment->extent)
         return;
-    /* Attachments have their own handles, and nobody else can get one now. */
-    segment->extent->pool->device->release(&segment->extent->handle);
+    /* Attachments have their own handles, and on the host they never need another. */
+    if (segment->extent->pool->facts.on_host)
+        extent_release_handle(segment->extent);
+    segment->extent->named = false;
     ledger_drop(names->ledger, segment->extent);
     segment->extent = NULL;
     fd_close(&segment->table_fd);
@@ -119,7 +139,7 @@ void name_describe(const name_entry *entry, const pool *pool, segment_record *re
                                .mode = segment->mode,
                                .attached = segment->extent->references - 1,
                                .writable = segment->writable};
-    text_copy(record->device, UUID_CAPACITY, pool->device->uuid);
+    text_copy(record->device, UUID_CAPACITY, pool->facts.uuid);
     text_copy(record->name_space, NAMESPACE_CAPACITY, entry->name_space);
     text_copy(record->name, NAME_CAPACITY, entry->name);
 }
@@ -144,9 +164,11 @@ bool may_remove(const credentials *who, const segment *segment) {
     return who->uid == segment->owner || may_administer(who);
 }
 
-bool may_create_in(const credentials *who, const char *name_space) {
+int check_may_create_in(const credentials *who, const char *name_space) {
     bool numeric = name_space[strspn(name_space, "0123456789")] == '\0';
-    return !numeric || who->uid == 0 || strtoull(name_space, NULL, 10) == who->uid;
+    if (numeric && who->uid != 0 && strtoull(name_space, NULL, 10) != who->uid)
+        return fail(EACCES, "the namespace %s is another user's", name_space);
+    return 0;
 }
 
 bool may_administer(const credentials *who) {

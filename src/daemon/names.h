@@ -31,7 +31,8 @@ typedef struct name_entry {
     char name[NAME_CAPACITY];
     unsigned references;
     int change_pipe[2]; /* waiters have the reading end; closing the other wakes them */
-    segment segments[]; /* by pool index */
+    segment *segments;  /* by pool index; pools that are found later are added on demand */
+    size_t segment_count;
 } name_entry;
 
 typedef struct names {
@@ -40,7 +41,8 @@ typedef struct names {
     size_t published;
 } names;
 
-/* Gives a reference, making the entry if need be. */
+/* Gives a reference, making the entry if need be. Drop it after a failure too, unless it is NULL.
+ */
 int names_acquire(names *names, const char *name_space, const char *name, name_entry **entry);
 void names_drop(names *names, name_entry *entry);
 
@@ -62,5 +64,5 @@ void name_describe(const name_entry *entry, const pool *pool, segment_record *re
 bool may_access(const credentials *who, const segment *segment, bool write);
 bool may_remove(const credentials *who, const segment *segment);
 /* A namespace that is a number belongs to that uid, so that nobody can plant a name in it. */
-bool may_create_in(const credentials *who, const char *name_space);
+int check_may_create_in(const credentials *who, const char *name_space);
 bool may_administer(const credentials *who);

@@ -1,7 +1,7 @@
 /* Checks each request and hands it to the code that serves it. */
 #include "base/error.h"
 #include "base/text.h"
-#include "daemon/tenant.h"
+#include "daemon/queue.h"
 
 #include <fcntl.h>
 #include <string.h>
@@ -10,10 +10,13 @@ static int serve_hello(exchange *exchange) {
     tenant *tenant = exchange->tenant;
     if (exchange->request.version == 0)
         return fail(EPROTO, "the hello has no protocol version");
-    tenant->version = MIN(exchange->request.version, DAEMON_PROTOCOL_VERSION);
-    text_copy(tenant->job, JOB_CAPACITY, exchange->request.name);
-    text_make_printable(tenant->job);
-    return 0;
+    char name[JOB_CAPACITY];
+    text_copy(name, sizeof name, exchange->request.name);
+    text_make_printable(name);
+    int status = tenant->job ? 0 : job_join(tenant, name, exchange->request.flags & FLAG_NAMED_JOB);
+    if (status == 0)
+        tenant->version = MIN(exchange->request.version, DAEMON_PROTOCOL_VERSION);
+    return status;
 }
 
 static int serve_stop(exchange *exchange) {
@@ -29,69 +32,107 @@ static int serve_stop(exchange *exchange) {
     return 0;
 }
 
-static int with_new_hold(exchange *exchange, int (*serve)(struct exchange *, tenant_hold *)) {
-    tenant_hold *hold = NULL;
-    int status = tenant_add_hold(exchange->tenant, exchange->request.hold, &hold);
-    if (status < 0)
-        return status;
-    status = serve(exchange, hold);
-    if (status < 0)
-        tenant_release_hold(exchange->tenant, hold);
-    return status;
-}
-
-static int with_draft(exchange *exchange, int (*serve)(struct exchange *, tenant_hold *)) {
-    tenant_hold *hold = tenant_find_hold(exchange->tenant, exchange->request.hold);
-    if (!hold || hold->kind != HOLD_DRAFT)
-        return fail(EINVAL, "it is no longer a draft");
-    return serve(exchange, hold);
-}
-
 static int serve_release(exchange *exchange) {
     tenant_hold *hold = tenant_find_hold(exchange->tenant, exchange->request.hold);
     if (hold)
-        tenant_release_hold(exchange->tenant, hold);
+        hold_release(hold);
     return 0;
 }
 
+/* Any answer but "queued" withdraws a ticket. */
+static int serve_withdraw(exchange *exchange) {
+    (void)exchange;
+    return 0;
+}
+
+typedef enum hold_use {
+    NEW_HOLD,
+    ANY_HOLD,
+    DRAFT_HOLD,
+} hold_use;
+
+/* Each has one of the two functions. */
+typedef struct service {
+    int (*serve)(exchange *);
+    int (*serve_hold)(exchange *, tenant_hold *);
+    hold_use use;
+} service;
+
+static const service services[] = {
+    [DAEMON_HELLO] = {.serve = serve_hello},
+    [DAEMON_ALLOC] = {NULL, serve_alloc, NEW_HOLD},
+    [DAEMON_OPEN] = {NULL, serve_open, NEW_HOLD},
+    [DAEMON_RESERVE] = {NULL, serve_reserve, DRAFT_HOLD},
+    [DAEMON_PUBLISH] = {NULL, serve_publish, DRAFT_HOLD},
+    [DAEMON_RELEASE] = {.serve = serve_release},
+    [DAEMON_DECLARE] = {NULL, serve_declare, NEW_HOLD},
+    [DAEMON_REMOVE] = {.serve = serve_remove},
+    [DAEMON_DEVICES] = {.serve = serve_devices},
+    [DAEMON_TENANTS] = {.serve = serve_tenants},
+    [DAEMON_SEGMENTS] = {.serve = serve_segments},
+    [DAEMON_STOP] = {.serve = serve_stop},
+    [DAEMON_ABANDON] = {NULL, serve_abandon, DRAFT_HOLD},
+    [DAEMON_SLEEP] = {.serve = serve_sleep},
+    [DAEMON_WAKE] = {.serve = serve_wake},
+    [DAEMON_TURN] = {NULL, serve_turn, NEW_HOLD},
+    [DAEMON_FETCH] = {NULL, serve_fetch, ANY_HOLD},
+    [DAEMON_COPY] = {NULL, serve_copy, ANY_HOLD},
+    [DAEMON_FILLED] = {NULL, serve_filled, ANY_HOLD},
+    [DAEMON_WITHDRAW] = {.serve = serve_withdraw},
+    [DAEMON_LISTEN] = {.serve = serve_listen},
+    [DAEMON_NEXT_ORDER] = {.serve = serve_next_order},
+    [DAEMON_REPORT] = {.serve = serve_report},
+    [DAEMON_SET] = {.serve = serve_set},
+    [DAEMON_COMMAND] = {.serve = serve_command},
+};
+
+static int with_hold(exchange *exchange, const service *service) {
+    tenant_hold *hold = tenant_find_hold(exchange->tenant, exchange->request.hold);
+    if (service->use == DRAFT_HOLD && (!hold || hold->kind != HOLD_DRAFT))
+        return fail(EINVAL, "it is no longer a draft");
+    if (service->use != NEW_HOLD)
+        return hold ? service->serve_hold(exchange, hold) : fail(EINVAL, "there is no such hold");
+    int status = group_add_hold(exchange->group, exchange->request.hold, &hold);
+    if (status != 0)
+        return status;
+    status = service->serve_hold(exchange, hold);
+    if (status < 0)
+        hold_release(hold);
+    return status;
+}
+
 static int dispatch(exchange *exchange) {
-    switch (exchange->request.operation) {
-    case DAEMON_HELLO:
-        return serve_hello(exchange);
-    case DAEMON_ALLOC:
-        return with_new_hold(exchange, serve_alloc);
-    case DAEMON_OPEN:
-        return with_new_hold(exchange, serve_open);
-    case DAEMON_DECLARE:
-        return with_new_hold(exchange, serve_declare);
-    case DAEMON_RESERVE:
-        return with_draft(exchange, serve_reserve);
-    case DAEMON_PUBLISH:
-        return with_draft(exchange, serve_publish);
-    case DAEMON_ABANDON:
-        return with_draft(exchange, serve_abandon);
-    case DAEMON_RELEASE:
-        return serve_release(exchange);
-    case DAEMON_REMOVE:
-        return serve_remove(exchange);
-    case DAEMON_DEVICES:
-        return serve_devices(exchange);
-    case DAEMON_TENANTS:
-        return serve_tenants(exchange);
-    case DAEMON_SEGMENTS:
-        return serve_segments(exchange);
-    case DAEMON_STOP:
-        return serve_stop(exchange);
-    default:
+    uint32_t operation = exchange->request.operation;
+    if (operation == 0 || operation >= COUNT_OF(services))
         return fail(ENOTSUP, "the daemon (Carpool %s) is too old for this; restart it",
                     CARPOOL_VERSION);
-    }
+    const service *service = &services[operation];
+    int status = tenant_acquire_group(exchange->tenant, &exchange->request, &exchange->group);
+    if (status == 0)
+        status = service->serve ? service->serve(exchange) : with_hold(exchange, service);
+    group_drop(exchange->group);
+    return status;
+}
+
+/* Drivers are not touched until a request is about their devices. */
+static int await_survey(exchange *exchange) {
+    survey *survey = &exchange->tenant->state->ledger.survey;
+    const daemon_request *request = &exchange->request;
+    if (survey->done || (request->operation != DAEMON_DEVICES && !device_kind_of(request->device)))
+        return 0;
+    int status = survey_start(survey);
+    if (status < 0)
+        return status;
+    int fd = fcntl(survey->done_pipe[0], F_DUPFD_CLOEXEC, 0);
+    fd_list_add(&exchange->reply_fds, fd);
+    return fd < 0 ? fail_errno("in the daemon")
+                  : fail(EAGAIN, "the daemon is still looking for devices");
 }
 
 static int check(exchange *exchange) {
     daemon_request *request = &exchange->request;
     if (request->device[UUID_CAPACITY - 1] || request->name_space[NAMESPACE_CAPACITY - 1] ||
-        request->name[NAME_CAPACITY - 1])
+        request->name[NAME_CAPACITY - 1] || request->group_name[GROUP_CAPACITY - 1])
         return fail(EPROTO, "a string in the request has no end");
     if (!exchange->tenant->version && request->operation != DAEMON_HELLO)
         return fail(EPROTO, "the first request must be a hello");
@@ -106,11 +147,15 @@ void request_serve(exchange *exchange) {
     daemon_reply *reply = &exchange->reply;
     int status = check(exchange);
     if (status == 0)
+        status = await_survey(exchange);
+    if (status == 0)
         status = dispatch(exchange);
-    if (status < 0) {
-        fd_list_close(&exchange->reply_fds);
+    if (status < 0)
         text_copy(reply->text, sizeof reply->text, carpool_error());
-    }
+    if (status < 0 && status != -EAGAIN && status != -EINPROGRESS)
+        fd_list_close(&exchange->reply_fds);
+    if (status != -EINPROGRESS && exchange->request.ticket)
+        queue_withdraw(exchange->tenant, exchange->request.ticket);
     reply->status = status;
     reply->version = exchange->tenant->version;
     reply->sequence = exchange->request.sequence;

@@ -1,11 +1,9 @@
 /* The daemon's sockets, signals and event loop. */
 #include "base/error.h"
-#include "base/file.h"
 #include "base/fork.h"
 #include "base/settings.h"
 #include "base/text.h"
-#include "daemon/daemon.h"
-#include "daemon/tenant.h"
+#include "daemon/request.h"
 
 #include <event2/event.h>
 #include <fcntl.h>
@@ -20,6 +18,7 @@ enum server_event {
     ON_ACCEPT,
     ON_ACCEPT_RETRY,
     ON_IDLE,
+    ON_REFILL,
     ON_TERMINATE,
     ON_INTERRUPT,
     SERVER_EVENTS
@@ -33,6 +32,7 @@ typedef struct server {
     int listener;
     struct event_base *base;
     struct event *events[SERVER_EVENTS];
+    struct event *surveying;
     LIST_HEAD(, client) clients;
 } server;
 
@@ -53,10 +53,55 @@ static struct timeval interval(double seconds) {
 /* Connected tenants that hold nothing do not keep us: they reconnect by themselves. */
 static void review_idleness(server *server) {
     struct timeval delay = interval(server->options->idle_exit);
-    if (server->options->idle_exit < 0 || server->state.holds || server->state.names.published)
+    if (server->options->idle_exit < 0 || server->state.holds || server->state.names.published ||
+        server->state.configured_jobs)
         event_del(server->events[ON_IDLE]);
     else
         event_add(server->events[ON_IDLE], &delay);
+}
+
+static pool *find_short_ballast(ledger *ledger) {
+    for (size_t i = 0; i < ledger->pool_count; i++)
+        if (ballast_is_short(&ledger->pools[i]))
+            return &ledger->pools[i];
+    return NULL;
+}
+
+static void review_ballast(server *server, double seconds) {
+    struct timeval delay = interval(seconds);
+    if (find_short_ballast(&server->state.ledger) &&
+        !evtimer_pending(server->events[ON_REFILL], NULL))
+        event_add(server->events[ON_REFILL], &delay);
+}
+
+/* A piece can fail while the driver is still taking memory back from a tenant that died. */
+static void on_refill(evutil_socket_t fd, short what, void *context) {
+    (void)fd, (void)what;
+    ledger *ledger = &((server *)context)->state.ledger;
+    bool added = false;
+    for (pool *each = ledger->pools; each < ledger->pools + ledger->pool_count; each++)
+        added |= ballast_is_short(each) && ballast_add_piece(each) == 0;
+    review_ballast(context, added ? 0 : 0.1);
+}
+
+static void on_finding(evutil_socket_t fd, short what, void *context) {
+    (void)fd, (void)what;
+    server *server = context;
+    ledger_read_survey(&server->state.ledger);
+    if (server->state.ledger.survey.done)
+        event_del(server->surveying);
+}
+
+static void review(server *server) {
+    const survey *survey = &server->state.ledger.survey;
+    if (survey->pid && !survey->done && !server->surveying) {
+        server->surveying =
+            event_new(server->base, survey->fd, EV_READ | EV_PERSIST, on_finding, server);
+        if (server->surveying)
+            event_add(server->surveying, NULL);
+    }
+    review_idleness(server);
+    review_ballast(server, 0.001);
 }
 
 static void client_destroy(client *client) {
@@ -69,7 +114,7 @@ static void client_destroy(client *client) {
     fd_close(&client->fd);
     fd_close(&client->pidfd);
     LIST_REMOVE(client, link);
-    review_idleness(client->server);
+    review(client->server);
     free(client);
 }
 
@@ -96,7 +141,7 @@ static void on_request(evutil_socket_t fd, short what, void *context) {
     fd_list_close(&exchange.reply_fds);
     if (size <= 0) /* it has gone, or leaves its replies unread */
         client_destroy(client);
-    review_idleness(server);
+    review(server);
     if (server->state.stopping)
         event_base_loopbreak(server->base);
 }
@@ -185,18 +230,6 @@ static int take_socket(server *server) {
     return MIN(server->listener, 0);
 }
 
-static int set_up_state(state *state, const daemon_options *options) {
-    for (size_t i = 0; device_at(i); i++)
-        ledger_add_pool(&state->ledger, device_at(i),
-                        options->pool_given[i] ? options->pool[i]
-                                               : ledger_default_capacity(device_at(i)));
-    if (pipe2(state->exit_pipe, O_CLOEXEC))
-        return fail_errno("cannot make a pipe");
-    int status = random_fill(&state->incarnation, sizeof state->incarnation);
-    state->ledger.last_id = state->incarnation;
-    return status;
-}
-
 static int set_up_events(server *server) {
     struct event_base *base = server->base = event_base_new();
     if (!base)
@@ -205,10 +238,11 @@ static int set_up_events(server *server) {
     events[ON_ACCEPT] = event_new(base, server->listener, EV_READ | EV_PERSIST, on_accept, server);
     events[ON_ACCEPT_RETRY] = evtimer_new(base, on_accept_retry, server);
     events[ON_IDLE] = evtimer_new(base, on_end, server);
+    events[ON_REFILL] = evtimer_new(base, on_refill, server);
     events[ON_TERMINATE] = evsignal_new(base, SIGTERM, on_end, server);
     events[ON_INTERRUPT] = evsignal_new(base, SIGINT, on_end, server);
     for (int i = 0; i < SERVER_EVENTS; i++) {
-        bool timer = i == ON_ACCEPT_RETRY || i == ON_IDLE;
+        bool timer = i == ON_ACCEPT_RETRY || i == ON_IDLE || i == ON_REFILL;
         if (!events[i] || (!timer && event_add(events[i], NULL)))
             return fail(ENOMEM, "cannot watch for events");
     }
@@ -223,14 +257,15 @@ static void tear_down(server *server) {
     client *each = NULL, *next = NULL;
     LIST_FOREACH_SAFE(each, &server->clients, link, next)
         client_destroy(each);
-    names_clear(&server->state.names);
+    if (server->surveying)
+        event_free(server->surveying);
+    state_clear(&server->state);
     for (int i = 0; i < SERVER_EVENTS; i++)
         if (server->events[i])
             event_free(server->events[i]);
     if (server->base)
         event_base_free(server->base);
     fd_close(&server->listener);
-    /* The exit pipe closes with the process. */
 }
 
 static void raise_fd_limit(void) {
@@ -243,14 +278,14 @@ static void raise_fd_limit(void) {
 
 int daemon_run(const daemon_options *options) {
     server server = {.options = options, .lock_fd = -1, .listener = -1};
-    server.state.names.ledger = &server.state.ledger;
-    TAILQ_INIT(&server.state.tenants);
     raise_fd_limit();
-    int status = settings_socket_path(server.path);
+    int status = state_set_up(&server.state, options);
+    if (status == 0)
+        status = settings_socket_path(server.path);
     if (status == 0)
         status = take_socket(&server);
     if (status == 0)
-        status = set_up_state(&server.state, options);
+        status = state_reserve(&server.state);
     if (status == 0)
         status = set_up_events(&server);
     if (status == 0) {

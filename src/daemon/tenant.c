@@ -1,39 +1,89 @@
 #include "daemon/tenant.h"
 
 #include "base/error.h"
+#include "base/fork.h"
+#include "base/text.h"
+#include "daemon/queue.h"
+#include "device/host.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 int tenant_create(state *state, const credentials *who, tenant **created) {
-    tenant *fresh = calloc(1, sizeof *fresh);
+    tenant *fresh = malloc(sizeof *fresh);
     if (!fresh)
         return fail_no_memory();
-    fresh->state = state;
-    fresh->who = *who;
+    *fresh = (tenant){.state = state, .who = *who, .bell = -1};
     TAILQ_INSERT_TAIL(&state->tenants, fresh, link);
     *created = fresh;
     return 0;
 }
 
 void tenant_destroy(tenant *tenant) {
+    queue_forget_tenant(tenant);
     while (tenant->holds)
-        tenant_release_hold(tenant, *(tenant_hold **)tenant->holds);
+        hold_release(*(tenant_hold **)tenant->holds);
+    job_leave(tenant);
     TAILQ_REMOVE(&tenant->state->tenants, tenant, link);
+    fd_close(&tenant->bell);
+    if (tenant->spares)
+        host_unmap_part((void *)tenant->spares, sizeof *tenant->spares);
     free(tenant->who.groups);
     free(tenant);
 }
 
-int tenant_add_hold(tenant *tenant, uint64_t id, tenant_hold **added) {
+int tenant_acquire_group(tenant *tenant, const daemon_request *request, tenant_group **group) {
+    tenant_group *found = LIST_FIRST(&tenant->groups);
+    while (found && found->id != request->group)
+        found = LIST_NEXT(found, link);
+    if (!found) {
+        found = malloc(sizeof *found);
+        if (!found)
+            return fail_no_memory();
+        *found = (tenant_group){.id = request->group,
+                                .tenant = tenant,
+                                .priority = request->priority,
+                                .idle_since = clock_now()};
+        text_copy(found->name, sizeof found->name, request->group_name);
+        text_make_printable(found->name);
+        LIST_INSERT_HEAD(&tenant->groups, found, link);
+    }
+    if (request->flags & FLAG_TAKES_TURNS)
+        group_takes_turns(found);
+    found->references++;
+    *group = found;
+    return 0;
+}
+
+void group_takes_turns(tenant_group *group) {
+    if (!group->takes_turns)
+        LIST_INSERT_HEAD(&group->tenant->state->turn_takers, group, taker_link);
+    group->takes_turns = group->tenant->has_taken_turns = true;
+}
+
+void group_drop(tenant_group *group) {
+    if (!group || --group->references)
+        return;
+    if (group->takes_turns)
+        LIST_REMOVE(group, taker_link);
+    LIST_REMOVE(group, link);
+    free(group);
+}
+
+int group_add_hold(tenant_group *group, uint64_t id, tenant_hold **added) {
+    tenant *tenant = group->tenant;
     if (tenant_find_hold(tenant, id))
         return fail(EINVAL, "the hold's id is in use");
-    tenant_hold *fresh = calloc(1, sizeof *fresh);
+    tenant_hold *fresh = malloc(sizeof *fresh);
     if (!fresh)
         return fail_no_memory();
-    fresh->id = id;
+    *fresh = (tenant_hold){.id = id, .group = group};
     if (!tsearch(fresh, &tenant->holds, compare_ids)) {
         free(fresh);
         return fail_no_memory();
     }
+    LIST_INSERT_HEAD(&group->holds, fresh, link);
+    group->references++;
     tenant->state->holds++;
     *added = fresh;
     return 0;
@@ -43,11 +93,19 @@ tenant_hold *tenant_find_hold(const tenant *tenant, uint64_t id) {
     return tree_find(&tenant->holds, &id, compare_ids);
 }
 
-void tenant_set_hold(tenant *tenant, tenant_hold *hold, hold_kind kind, extent *extent) {
-    uint64_t before = hold->extent ? hold->extent->size : 0, after = extent ? extent->size : 0;
-    tenant->resident += after - before;
-    tenant->shared -= hold->kind == HOLD_ATTACHMENT ? before : 0;
-    tenant->shared += kind == HOLD_ATTACHMENT ? after : 0;
+static void count_awake(tenant_hold *hold, bool joins) {
+    if (!hold->extent || hold->asleep)
+        return;
+    hold->extent->awake += joins ? 1 : -1;
+    extent_review(hold->extent);
+    if (joins)
+        hold->group->obeyed = ORDER_NONE;
+    else
+        queue_notice_change(hold->group->tenant->state);
+}
+
+void hold_set(tenant_hold *hold, hold_kind kind, extent *extent) {
+    tenant *tenant = hold->group->tenant;
     if (hold->kind == HOLD_DRAFT && kind != HOLD_DRAFT) {
         hold->name->segments[hold->pool->index].drafts--;
         name_changed(hold->name);
@@ -55,16 +113,79 @@ void tenant_set_hold(tenant *tenant, tenant_hold *hold, hold_kind kind, extent *
         hold->name->segments[hold->pool->index].drafts++;
         hold->name->segments[hold->pool->index].creator = tenant->who.pid;
     }
-    if (hold->extent != extent)
-        ledger_drop(&tenant->state->ledger, hold->extent);
-    hold->extent = extent;
     hold->kind = kind;
+    if (hold->extent == extent)
+        return;
+    count_awake(hold, false);
+    ledger_drop(&tenant->state->ledger, hold->extent);
+    hold->extent = extent;
+    count_awake(hold, true);
 }
 
-void tenant_release_hold(tenant *tenant, tenant_hold *hold) {
-    tenant_set_hold(tenant, hold, HOLD_WAIT, NULL);
-    names_drop(&tenant->state->names, hold->name);
-    tdelete(hold, &tenant->holds, compare_ids);
-    tenant->state->holds--;
+bool hold_can_sleep(const tenant_hold *hold) {
+    return hold->extent &&
+           (hold->kind == HOLD_BUFFER ? hold->extent->references == 1 : hold->extent->movable);
+}
+
+void hold_set_asleep(tenant_hold *hold, bool asleep) {
+    if (hold->asleep == asleep)
+        return;
+    count_awake(hold, false);
+    hold->asleep = asleep;
+    count_awake(hold, true);
+    if (asleep && hold->kind == HOLD_BUFFER)
+        extent_evict(hold->extent);
+}
+
+void hold_set_turn(tenant_hold *hold, const daemon_request *request) {
+    tenant_group *group = hold->group;
+    if (LIST_EMPTY(&group->turns))
+        group->busy_since = clock_now();
+    hold->kind = HOLD_TURN;
+    hold->caller = request->caller;
+    hold->thread = request->thread;
+    LIST_REMOVE(hold, link);
+    LIST_INSERT_HEAD(&group->turns, hold, link);
+    group_takes_turns(group);
+    group->order = (order){0};
+    group->obeyed = ORDER_NONE;
+}
+
+void hold_release(tenant_hold *hold) {
+    tenant_group *group = hold->group;
+    state *state = group->tenant->state;
+    LIST_REMOVE(hold, link);
+    if (hold->kind == HOLD_TURN)
+        queue_notice_turn_end(hold);
+    hold_set(hold, HOLD_WAIT, NULL);
+    names_drop(&state->names, hold->name);
+    tdelete(hold, &group->tenant->holds, compare_ids);
+    state->holds--;
     free(hold);
+    group_drop(group);
+}
+
+uint64_t tenant_spare(const tenant *tenant, const pool *pool, uint64_t *of_copies) {
+    for (size_t i = 0; tenant->spares && i < COUNT_OF(tenant->spares->entries); i++) {
+        const struct spare_entry *entry = &tenant->spares->entries[i];
+        /* Acquire, pairs with the tenant's first store to the entry. */
+        uint64_t bytes = atomic_load_explicit(&entry->bytes, memory_order_acquire);
+        if (!*entry->uuid)
+            break;
+        if (!bytes || strncmp(entry->uuid, pool->facts.uuid, UUID_CAPACITY) != 0)
+            continue;
+        if (of_copies)
+            *of_copies = atomic_load_explicit(&entry->of_copies, memory_order_relaxed);
+        return MIN(bytes, tenant->job->payers.job->used[pool->index]);
+    }
+    return 0;
+}
+
+title title_of(const tenant *tenant, const tenant_group *group) {
+    title result;
+    text_format(result.text, sizeof result.text, "%s (pid %d", tenant->job->name, tenant->who.pid);
+    if (group && group->id)
+        text_append(result.text, sizeof result.text, ", group \"%s\"", group->name);
+    text_append(result.text, sizeof result.text, ")");
+    return result;
 }

@@ -2,16 +2,40 @@
  * record, and tenant_destroy() is the only way out. */
 #pragma once
 
-#include "base/socket.h"
-#include "base/util.h"
+#include "daemon/daemon.h"
 #include "daemon/names.h"
 
+typedef struct tenant tenant;
+typedef struct tenant_group tenant_group;
+
+typedef struct user {
+    uint64_t uid; /* first, for compare_ids() */
+    account *account;
+} user;
+
+typedef struct job {
+    LIST_ENTRY(job) link; /* if it is named */
+    char name[JOB_CAPACITY];
+    bool named; /* other tenants can join it */
+    uid_t uid;
+    int32_t priority;
+    bool configured;
+    payers payers;
+    LIST_HEAD(, tenant) tenants;
+} job;
+
 typedef struct state {
+    const daemon_options *options;
     uint64_t incarnation;
     ledger ledger;
     names names;
     TAILQ_HEAD(, tenant) tenants;
-    size_t holds;
+    LIST_HEAD(, job) named_jobs;
+    void *users;
+    LIST_HEAD(, tenant_group) turn_takers;
+    TAILQ_HEAD(waiter_list, waiter) waiters; /* in the order of arrival */
+    size_t holds, configured_jobs;
+    uint64_t last_mark;
     bool stopping;
     int exit_pipe[2]; /* hangs up when the daemon has gone */
 } state;
@@ -19,57 +43,105 @@ typedef struct state {
 typedef struct tenant_hold {
     uint64_t id; /* first, for compare_ids() */
     hold_kind kind;
+    tenant_group *group;
+    LIST_ENTRY(tenant_hold) link; /* newest first, among the group's turns or its other holds */
     pool *pool;
-    extent *extent;   /* NULL for a wait, or a draft without memory */
+    extent *extent;   /* NULL for a wait, a turn, or a draft without memory */
     name_entry *name; /* NULL for a buffer that was never a draft */
     bool replace;
+    bool asleep;
+    bool is_copy;
+    uint64_t caller, thread; /* of a turn */
 } tenant_hold;
 
-typedef struct tenant {
+/* Something that a tenant has been told to do. It lapses unless it is repeated. */
+typedef struct order {
+    order_kind kind;
+    bool taken;
+    instant given, repeated;
+} order;
+
+struct tenant_group {
+    uint64_t id;
+    tenant *tenant;
+    LIST_ENTRY(tenant_group) link, taker_link;
+    char name[GROUP_CAPACITY];
+    int32_t priority;
+    unsigned references;
+    LIST_HEAD(, tenant_hold) holds, turns;
+    bool takes_turns;
+    instant idle_since, busy_since;
+
+    order order;
+    order_kind obeyed; /* the last order reported on, if nothing has woken since */
+    instant obeyed_at, slept_at;
+    int refusal;
+    char reason[NAME_CAPACITY];
+
+    /* While rivals wait, a new entry may join the group's turn only after a grace. See queue.c. */
+    tenant_hold *doorstop;
+    instant door_closed_at;
+    unsigned door_closings;
+
+    bool stuck; /* a mark for room.c */
+};
+
+struct tenant {
     TAILQ_ENTRY(tenant) link;
+    LIST_ENTRY(tenant) job_link;
     state *state;
     credentials who;
     uint32_t version; /* 0 before the hello */
-    char job[JOB_CAPACITY];
+    job *job;         /* NULL before the hello */
     void *holds;
-    uint64_t resident;
-    uint64_t shared;
-} tenant;
+    LIST_HEAD(, tenant_group) groups;
+    int bell; /* -1 unless it listens for orders */
+    const spare_page *spares;
+    order trim;
+    bool has_taken_turns;
+};
 
 /* Takes over who->groups on success. */
 int tenant_create(state *state, const credentials *who, tenant **created);
 void tenant_destroy(tenant *tenant);
 
+/* Gives a reference to the group that a request names, making it if need be. */
+int tenant_acquire_group(tenant *tenant, const daemon_request *request, tenant_group **group);
+void group_drop(tenant_group *group);
+void group_takes_turns(tenant_group *group);
+
 /* A new hold has nothing, and no kind. */
-int tenant_add_hold(tenant *tenant, uint64_t id, tenant_hold **added);
+int group_add_hold(tenant_group *group, uint64_t id, tenant_hold **added);
 tenant_hold *tenant_find_hold(const tenant *tenant, uint64_t id);
-void tenant_release_hold(tenant *tenant, tenant_hold *hold);
+void hold_release(tenant_hold *hold);
 
-/* Changes what a hold is, and the accounts with it. The hold takes over a reference to `extent`, if
- * that is not the one that it has already. */
-void tenant_set_hold(tenant *tenant, tenant_hold *hold, hold_kind kind, extent *extent);
+/* Changes what a hold is. It takes over a reference to `extent`, if that is not the one that it has
+ * already. */
+void hold_set(tenant_hold *hold, hold_kind kind, extent *extent);
+void hold_set_asleep(tenant_hold *hold, bool asleep);
+void hold_set_turn(tenant_hold *hold, const daemon_request *request);
 
-/* One request being served. */
-typedef struct exchange {
-    tenant *tenant;
-    daemon_request request;
-    fd_list request_fds;
-    daemon_reply reply;
-    fd_list reply_fds;
-} exchange;
+/* Whether it is of a kind that sleeps. */
+bool hold_can_sleep(const tenant_hold *hold);
 
-/* Checks the request, carries it out and fills in the reply. A refusal changes nothing. */
-void request_serve(exchange *exchange);
+/* What a tenant says that it keeps for reuse. `of_copies` may be NULL. */
+uint64_t tenant_spare(const tenant *tenant, const pool *pool, uint64_t *of_copies);
 
-int serve_devices(exchange *exchange);
-int serve_tenants(exchange *exchange);
-int serve_segments(exchange *exchange);
+typedef struct title {
+    char text[JOB_CAPACITY + GROUP_CAPACITY + 32];
+} title;
 
-/* These find the request's hold already made, or looked up. */
-int serve_alloc(exchange *exchange, tenant_hold *hold);
-int serve_open(exchange *exchange, tenant_hold *hold);
-int serve_reserve(exchange *exchange, tenant_hold *hold);
-int serve_publish(exchange *exchange, tenant_hold *hold);
-int serve_abandon(exchange *exchange, tenant_hold *hold);
-int serve_declare(exchange *exchange, tenant_hold *hold);
-int serve_remove(exchange *exchange);
+/* For messages. `group` may be NULL. */
+title title_of(const tenant *tenant, const tenant_group *group);
+
+/* Jobs and users: see job.c. */
+int job_join(tenant *tenant, const char *name, bool named);
+void job_leave(tenant *tenant);
+/* By name, or by the pid of a tenant. Fails unless `asker` may control it. */
+int job_find(const tenant *asker, const char *name, job **found);
+void users_clear(state *state);
+
+/* Adds the host's pool, and applies the options. See setup.c. */
+int state_set_up(state *state, const daemon_options *options);
+int state_reserve(state *state);
+void state_clear(state *state);

@@ -1,13 +1,16 @@
 /* Host memory. An extent is a memfd, in huge pages wherever the kernel will give them. */
+#include "device/host.h"
+
+#include "base/copy.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/fork.h"
 #include "base/text.h"
 #include "base/thread.h"
 #include "base/util.h"
-#include "device/device.h"
 
 #include <fcntl.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -21,12 +24,26 @@
 
 #define HUGE_PAGE (2 * MIB)
 #define BACKING_STEP (8 * MIB)
+#define UNBACKED (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 
-static uint64_t page_size(void) {
+uint64_t host_page_size(void) {
     return (uint64_t)sysconf(_SC_PAGESIZE);
 }
 
-static int host_create(uint64_t size, extent_handle *extent) {
+static uint64_t granularity(const device *device) {
+    (void)device;
+    return host_page_size();
+}
+
+static int measure(const device *device, uint64_t *total, uint64_t *available) {
+    host_measure(total, available);
+    *total = device->size ? MIN(*total, device->size) : *total;
+    *available = MIN(*available, *total);
+    return 0;
+}
+
+static int create(const device *device, uint64_t size, extent_handle *extent) {
+    (void)device;
     int fd = memfd_sized("carpool", size);
     if (fd < 0)
         return fd;
@@ -39,9 +56,15 @@ static int host_create(uint64_t size, extent_handle *extent) {
     return 0;
 }
 
-static int host_export(const extent_handle *extent, bool writable, pid_t importer,
-                       extent_handle *copy) {
-    (void)importer;
+static int identify(const device *device, int32_t *importer) {
+    (void)device;
+    *importer = 0;
+    return 0;
+}
+
+static int export(const device *device, extent_handle *extent, bool writable, int32_t importer,
+                  extent_handle *copy) {
+    (void)device, (void)importer;
     char path[48]; /* /proc/self has no fds once the main thread has exited */
     text_format(path, sizeof path, "/proc/thread-self/fd/%d", extent->fd);
     fork_lock();
@@ -54,65 +77,96 @@ static int host_export(const extent_handle *extent, bool writable, pid_t importe
     return 0;
 }
 
-static void host_release(extent_handle *extent) {
+static void release(const device *device, extent_handle *extent) {
+    (void)device;
     fd_close(&extent->fd);
 }
 
-static bool host_is_sealed(const extent_handle *extent) {
-    int seals = fcntl(extent->fd, F_GET_SEALS);
+bool host_is_sealed(int fd) {
+    int seals = fcntl(fd, F_GET_SEALS);
     return seals >= 0 && (seals & F_SEAL_WRITE);
 }
 
-static bool host_is_genuine(const extent_handle *extent, uint64_t size) {
-    return memfd_holds(extent->fd, size) && (fcntl(extent->fd, F_GETFL) & O_ACCMODE) == O_RDWR;
+bool host_is_genuine(int fd, uint64_t size) {
+    return memfd_holds(fd, size) && (fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDWR;
 }
 
-static int map_at(void *address, uint64_t size, int fd, uint64_t offset, carpool_access access,
-                  bool inherited) {
+static int map_at(void *address, uint64_t size, int fd, uint64_t offset, carpool_access access) {
     int protection = access == CARPOOL_READ ? PROT_READ : PROT_READ | PROT_WRITE;
     int sharing = access == CARPOOL_COPY_ON_WRITE ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED;
+    if (!memfd_holds(fd, offset + size))
+        return fail(EPROTO, "the shared memory is smaller than announced");
     fork_lock();
     int status = 0;
     if (mmap(address, size, protection, sharing | MAP_FIXED, fd, (off_t)offset) == MAP_FAILED ||
-        (!inherited && madvise(address, size, MADV_DONTFORK)))
+        madvise(address, size, MADV_DONTFORK))
         status = fail_errno("cannot map %s", size_format(size).text);
     fork_unlock();
     return status;
 }
 
 /* Huge pages are mapped as such only where address and offset agree modulo their size. */
-static int host_map(const extent_handle *extent, uint64_t offset, uint64_t size,
-                    carpool_access access, bool inherited, void **address) {
-    uint64_t lead = offset % page_size(), start = offset - lead;
-    uint64_t length = round_up(MAX(size, 1) + lead, page_size());
-    uint64_t slack = length >= HUGE_PAGE ? HUGE_PAGE : 0;
-    if (!memfd_holds(extent->fd, start + length))
-        return fail(EPROTO, "the shared memory is smaller than announced");
-    char *area =
-        mmap(NULL, length + slack, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+static int reserve_for(uint64_t offset, uint64_t size, void **address) {
+    uint64_t slack = size >= HUGE_PAGE ? HUGE_PAGE : 0;
+    char *area = mmap(NULL, size + slack, PROT_NONE, UNBACKED, -1, 0);
     if (area == MAP_FAILED)
         return fail_errno("cannot map %s", size_format(size).text);
-    uint64_t skip = slack ? (start - (uintptr_t)area) % HUGE_PAGE : 0;
-    int status = map_at(area + skip, length, extent->fd, start, access, inherited);
-    if (status < 0) {
-        munmap(area, length + slack);
-        return status;
-    }
+    uint64_t skip = slack ? (offset - (uintptr_t)area) % HUGE_PAGE : 0;
     if (skip)
         munmap(area, skip);
     if (slack > skip)
-        munmap(area + skip + length, slack - skip);
-    *address = area + skip + lead;
+        munmap(area + skip + size, slack - skip);
+    *address = area + skip;
     return 0;
 }
 
-static void host_unmap(void *address, uint64_t size) {
-    uint64_t lead = (uintptr_t)address % page_size();
+static int reserve(const device *device, uint64_t size, void **address) {
+    (void)device;
+    return reserve_for(0, size, address);
+}
+
+static void unreserve(const device *device, void *address, uint64_t size) {
+    (void)device;
+    munmap(address, size);
+}
+
+static int map(const device *device, extent_handle *extent, void *address, uint64_t size,
+               carpool_access access) {
+    (void)device;
+    return map_at(address, size, extent->fd, 0, access);
+}
+
+static void unmap(const device *device, void *address, uint64_t size) {
+    (void)device;
+    (void)mmap(address, size, PROT_NONE, UNBACKED | MAP_FIXED, -1, 0);
+}
+
+int host_map_part(int fd, uint64_t offset, uint64_t size, carpool_access access, void **address) {
+    uint64_t lead = offset % host_page_size(), start = offset - lead;
+    uint64_t length = round_up(MAX(size, 1) + lead, host_page_size());
+    void *area = NULL;
+    int status = reserve_for(start, length, &area);
+    if (status != 0)
+        return status;
+    status = map_at(area, length, fd, start, access);
+    if (status < 0)
+        munmap(area, length);
+    else
+        *address = (char *)area + lead;
+    return status;
+}
+
+void host_unmap_part(void *address, uint64_t size) {
+    uint64_t lead = (uintptr_t)address % host_page_size();
     munmap((char *)address - lead, MAX(size, 1) + lead);
 }
 
-static void host_populate(void *address, uint64_t size) {
-    uint64_t lead = (uintptr_t)address % page_size();
+void host_inherit(void *address, uint64_t size) {
+    madvise(address, size, MADV_DOFORK);
+}
+
+void host_populate(void *address, uint64_t size) {
+    uint64_t lead = (uintptr_t)address % host_page_size();
     madvise((char *)address - lead, size + lead, MADV_POPULATE_READ); /* else faults do it later */
 }
 
@@ -123,8 +177,7 @@ typedef struct backing {
     const filler *filler;
 } backing;
 
-/* Unlike touching a page, this reports a shortage instead of raising SIGBUS. */
-static int allocate(int fd, uint64_t offset, uint64_t size) {
+int host_allocate(int fd, uint64_t offset, uint64_t size) {
     while (fallocate(fd, 0, (off_t)offset, (off_t)size)) {
         if (errno == ENOSPC || errno == ENOMEM)
             return fail(ENOMEM, "the machine is out of memory");
@@ -137,9 +190,9 @@ static int allocate(int fd, uint64_t offset, uint64_t size) {
 /* Collapsing gives huge pages even where shmem_enabled is "never", but needs one page to start
  * from. */
 static int back_piece(const backing *job, uint64_t at, uint64_t size) {
-    bool huge = size == HUGE_PAGE && allocate(job->fd, at, 1) == 0 &&
+    bool huge = size == HUGE_PAGE && host_allocate(job->fd, at, 1) == 0 &&
                 madvise(job->address + at, size, MADV_COLLAPSE) == 0;
-    int status = huge ? 0 : allocate(job->fd, at, size);
+    int status = huge ? 0 : host_allocate(job->fd, at, size);
     if (status == 0)
         host_populate(job->address + at, size);
     return status;
@@ -153,7 +206,7 @@ static int back_step(void *context, size_t index) {
         uint64_t size = MIN(HUGE_PAGE, end - at);
         status = back_piece(job, at, size);
         if (status == 0 && job->filler)
-            status = job->filler->fill(job->filler->context, job->address, at, at + size);
+            status = job->filler->fill(job->filler->context, job->address + at, at, at + size);
     }
     return status;
 }
@@ -164,8 +217,9 @@ static void report_step(void *context) {
         filler->report(filler->context);
 }
 
-static int host_back(const extent_handle *extent, void *address, uint64_t size,
-                     const filler *filler) {
+static int back(const device *device, const extent_handle *extent, void *address, uint64_t size,
+                const filler *filler) {
+    (void)device;
     /* Past a control group's limit the kernel kills instead of refusing, so look first. */
     uint64_t total = 0, available = UINT64_MAX;
     if (size >= BACKING_STEP)
@@ -177,46 +231,90 @@ static int host_back(const extent_handle *extent, void *address, uint64_t size,
     return parallel_for(round_up(size, BACKING_STEP) / BACKING_STEP, back_step, report_step, &job);
 }
 
-static void host_discard(const extent_handle *extent, uint64_t size) {
-    fallocate(extent->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, (off_t)size);
+void host_discard(int fd, uint64_t size) {
+    fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, (off_t)size);
 }
 
-static void host_inherit(void *address, uint64_t size) {
-    madvise(address, size, MADV_DOFORK);
-}
-
-static int host_seal(const extent_handle *extent, void *address, uint64_t size) {
-    if (host_is_sealed(extent))
+static int seal(const device *device, extent_handle *extent, void *address, uint64_t size) {
+    if (host_is_sealed(extent->fd))
         return 0;
     /* A mapping of a writable fd stands in the seal's way, whatever its protection. */
     extent_handle read_only = NO_EXTENT;
-    int status = host_export(extent, false, 0, &read_only);
+    int status = export(device, extent, false, 0, &read_only);
     if (status == 0)
-        status = map_at(address, size, read_only.fd, 0, CARPOOL_READ, false);
-    host_release(&read_only);
+        status = map_at(address, size, read_only.fd, 0, CARPOOL_READ);
+    release(device, &read_only);
     if (status < 0 || fcntl(extent->fd, F_ADD_SEALS, F_SEAL_WRITE) == 0)
         return status;
     status = errno == EBUSY ? fail(EBUSY, "another process still maps it for writing")
                             : fail_errno("cannot seal it");
-    map_at(address, size, extent->fd, 0, CARPOOL_READ_WRITE, false);
+    map_at(address, size, extent->fd, 0, CARPOOL_READ_WRITE);
     return status;
 }
 
-const device host_device = {
-    .name = "host",
-    .uuid = "host",
-    .granularity = page_size,
-    .measure = host_measure,
-    .create = host_create,
-    .export = host_export,
-    .release = host_release,
-    .is_sealed = host_is_sealed,
-    .is_genuine = host_is_genuine,
-    .map = host_map,
-    .unmap = host_unmap,
-    .back = host_back,
-    .populate = host_populate,
-    .discard = host_discard,
-    .seal = host_seal,
-    .inherit = host_inherit,
+typedef struct copying {
+    char *to;
+    const char *from; /* NULL: zeros */
+    uint64_t size;
+} copying;
+
+static int copy_step(void *context, size_t index) {
+    const copying *job = context;
+    uint64_t at = index * BACKING_STEP, size = MIN(BACKING_STEP, job->size - at);
+    if (!job->from) {
+        memset(job->to + at, 0, size);
+    } else if (job->size < BACKING_STEP) {
+        memcpy(job->to + at, job->from + at, size);
+    } else {
+        copy_streaming(job->to + at, job->from + at, size);
+        copy_streaming_end();
+    }
+    return 0;
+}
+
+static int copy(const device *device, void *to, const void *from, uint64_t size) {
+    (void)device;
+    copying job = {to, from, size};
+    size_t steps = round_up(size, BACKING_STEP) / BACKING_STEP;
+    return steps == 1 ? copy_step(&job, 0) : parallel_for(steps, copy_step, NULL, &job);
+}
+
+static int zero(const device *device, void *address, uint64_t size) {
+    return copy(device, address, NULL, size);
+}
+
+static int drain(const device *device) {
+    (void)device;
+    return 0;
+}
+
+static int locate(const device *device, void *address, void **device_address) {
+    if (device->needs_objects)
+        return fail(ENOTSUP, "its kernels take no host addresses; use a cl_mem");
+    *device_address = address;
+    return 0;
+}
+
+const device_operations host_operations = {
+    .granularity = granularity,
+    .measure = measure,
+    .create = create,
+    .identify = identify,
+    .export = export,
+    .release = release,
+    .reserve = reserve,
+    .unreserve = unreserve,
+    .map = map,
+    .unmap = unmap,
+    .back = back,
+    .seal = seal,
+    .zero = zero,
+    .copy = copy,
+    .drain = drain,
+    .locate = locate,
 };
+
+static const device_kind host_kind = {.name = "host", .on_host = true, .alignment = 256};
+
+const device host_device = {
+    .kind = &host_kind, .operations = &host_operations, .name = "host", .uuid = "host"};

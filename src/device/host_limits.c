@@ -2,7 +2,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "base/util.h"
-#include "device/device.h"
+#include "device/host.h"
 
 #include <limits.h>
 #include <stdlib.h>

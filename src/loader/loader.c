@@ -9,6 +9,7 @@
 #include "loader/source.h"
 
 #include <stdio.h>
+#include <string.h>
 #include <sys/ioctl.h>
 #include <unistd.h>
 
@@ -31,22 +32,25 @@ static size_t find_run(const checkpoint *checkpoint, uint64_t offset) {
     return low;
 }
 
-static int read_piece(void *context, char *memory, uint64_t start, uint64_t end) {
+static int read_piece(void *context, char *piece, uint64_t start, uint64_t end) {
     filling *job = context;
     const checkpoint *checkpoint = job->checkpoint;
-    end = MIN(end, checkpoint->size);
+    uint64_t filled = start;
     for (size_t i = find_run(checkpoint, start);
          i < checkpoint->run_count && checkpoint->runs[i].offset < end; i++) {
         const checkpoint_run *run = &checkpoint->runs[i];
         const checkpoint_file *file = &checkpoint->files[run->file];
         uint64_t from = MAX(start, run->offset), to = MIN(end, run->offset + run->size);
-        int status =
-            file_read_at(file->fd, memory + from, to - from, run->file_offset + from - run->offset);
+        memset(piece + (filled - start), 0, from - filled);
+        filled = to;
+        int status = file_read_at(file->fd, piece + (from - start), to - from,
+                                  run->file_offset + from - run->offset);
         if (status == -ENODATA)
             return fail(EINVAL, "%s: it was truncated while it was being read", file->path);
         if (status < 0)
             return fail_while(status, "%s", file->path);
     }
+    memset(piece + (filled - start), 0, end - filled);
     atomic_fetch_add_explicit(&job->done, end - start, memory_order_relaxed);
     return 0;
 }
@@ -58,7 +62,7 @@ static void draw_progress(void *context) {
         return;
     job->drawn = now;
     uint64_t done = atomic_load_explicit(&job->done, memory_order_relaxed);
-    double part = (double)done / (double)job->checkpoint->size;
+    double part = MIN((double)done / (double)job->checkpoint->size, 1);
     double rate = (double)done * SECOND / (double)MAX(now - job->began, 1);
     char line[128] = "[";
     for (int i = 0; i < 24; i++)

@@ -1,12 +1,19 @@
 /* Between a tenant and the daemon, over a SOCK_SEQPACKET Unix socket: each request gets one reply.
  *
  * Everything that a tenant has is a hold, under an id that the tenant chooses. So it can release
- * what it never heard back about, and declare its holds to the daemon's next incarnation.
+ * what it never heard back about, and declare its holds to the daemon's next incarnation. Each hold
+ * is in a group, which the daemon knows for as long as it has a hold.
+ *
+ * The daemon never makes a tenant wait for a reply. Two statuses mean "ask again", and come with an
+ * fd that hangs up when that is worthwhile: -EAGAIN while it looks for devices, and -EINPROGRESS
+ * while the request is queued under its ticket. A queued request is repeated at least every
+ * ASK_AGAIN_MILLISECONDS, or the queue passes it by.
  *
  * Later versions add operations, and fields at the end whose zero means "as before". The hello
  * settles on the lower version of the two. */
 #pragma once
 
+#include <stdatomic.h>
 #include <stdint.h>
 
 #define DAEMON_PROTOCOL_VERSION 1
@@ -15,37 +22,76 @@
 #define NAMESPACE_CAPACITY 64
 #define UUID_CAPACITY 48
 #define JOB_CAPACITY 64
+#define GROUP_CAPACITY 64
+#define ASK_AGAIN_MILLISECONDS 250
+#define MAX_LISTED_HOLDS 1048576
 
+/* "ids" is a blob of the ids of holds. */
 typedef enum daemon_operation {
-    DAEMON_HELLO = 1, /* version, name (the job's) -> version, incarnation */
-    DAEMON_ALLOC,     /* hold, device, size -> extent; fd */
-    DAEMON_OPEN,      /* hold, names, newer_than, flags -> see hold_kind */
-    DAEMON_RESERVE,   /* hold (a draft), size -> extent; fd */
-    DAEMON_PUBLISH,   /* hold (a draft), mode, flags; table fd if any -> segment */
-    DAEMON_RELEASE,   /* hold */
-    DAEMON_DECLARE,   /* hold, kind, extent, size, names, flags; a draft's fd */
-    DAEMON_REMOVE,    /* names */
-    DAEMON_DEVICES,   /* -> fd of device_records */
-    DAEMON_TENANTS,   /* -> fd of tenant_records */
-    DAEMON_SEGMENTS,  /* name_space, flags -> fd of segment_records */
-    DAEMON_STOP,      /* flags -> an fd that hangs up when the daemon has gone */
-    DAEMON_ABANDON,   /* hold (a draft), which gives up its name and becomes a buffer */
+    DAEMON_HELLO = 1,  /* version, name (the job's), flags -> version, incarnation */
+    DAEMON_ALLOC,      /* hold, device, size -> extent; fd */
+    DAEMON_OPEN,       /* hold, names, newer_than, flags -> see hold_kind */
+    DAEMON_RESERVE,    /* hold (a draft), size -> extent; fd */
+    DAEMON_PUBLISH,    /* hold (a draft), mode, flags; table fd if any -> segment */
+    DAEMON_RELEASE,    /* hold */
+    DAEMON_DECLARE,    /* hold, kind, extent, size, names, flags; a draft's fd */
+    DAEMON_REMOVE,     /* names */
+    DAEMON_DEVICES,    /* -> fd of device_records */
+    DAEMON_TENANTS,    /* -> fd of tenant_records */
+    DAEMON_SEGMENTS,   /* name_space, flags -> fd of segment_records */
+    DAEMON_STOP,       /* flags -> an fd that hangs up when the daemon has gone */
+    DAEMON_ABANDON,    /* hold (a draft), which gives up its name and becomes a buffer */
+    DAEMON_SLEEP,      /* ids, which the tenant has unmapped */
+    DAEMON_WAKE,       /* ids, which all get memory, or none */
+    DAEMON_TURN,       /* hold; ids if any, as for a wake */
+    DAEMON_FETCH,      /* hold, once woken -> extent, flags; fd */
+    DAEMON_COPY,       /* hold (an attachment), flags -> flags; fd of the segment's host copy */
+    DAEMON_FILLED,     /* hold (an attachment), flags: the segment or its copy has its contents */
+    DAEMON_WITHDRAW,   /* ticket */
+    DAEMON_LISTEN,     /* a socket, which is sent a byte when there are orders; a spare_page */
+    DAEMON_NEXT_ORDER, /* -> kind (an order_kind), group */
+    DAEMON_REPORT,     /* kind (an order_kind), group, mode (an errno), name (the failure) */
+    DAEMON_SET,        /* name (a job or a pid), flags, priority, device, kind and size (a quota) */
+    DAEMON_COMMAND,    /* name (a job or a pid), kind (an order_kind); queued until it is obeyed */
 } daemon_operation;
 
 typedef enum hold_kind {
     HOLD_BUFFER = 1,
-    HOLD_ATTACHMENT, /* an open gives segment and extent; fd, and table fd if any */
+    HOLD_ATTACHMENT, /* an open gives segment, extent and flags; table fd if any, and then fd */
     HOLD_DRAFT,      /* an open gives segment (its names), and no memory yet */
     HOLD_WAIT,       /* an open gives the reason in text; an fd that hangs up on the next change */
+    HOLD_TURN,
 } hold_kind;
 
+typedef enum order_kind {
+    ORDER_NONE,
+    ORDER_TRIM, /* release every spare extent */
+    ORDER_SLEEP,
+    ORDER_WAKE,
+} order_kind;
+
+typedef enum quota_unit {
+    QUOTA_UNSET,
+    QUOTA_UNLIMITED,
+    QUOTA_BYTES,
+    QUOTA_BILLIONTHS, /* of the device */
+} quota_unit;
+
 enum daemon_flags {
-    FLAG_WRITABLE = 1 << 0,  /* open: for writing; publish: do not require the seal */
-    FLAG_CLAIM = 1 << 1,     /* open: become the creator if there is no segment and no draft */
-    FLAG_EXCLUSIVE = 1 << 2, /* open, with FLAG_CLAIM: fail rather than attach or wait */
-    FLAG_REPLACE = 1 << 3,   /* open, with FLAG_CLAIM: become a creator in any case */
-    FLAG_WAIT = 1 << 4,      /* open: give HOLD_WAIT rather than fail */
-    FLAG_ALL = 1 << 5,       /* segments: of every namespace; stop: although memory is held */
+    FLAG_WRITABLE = 1 << 0,    /* open: for writing; publish: do not require the seal */
+    FLAG_CLAIM = 1 << 1,       /* open: become the creator if there is no segment and no draft */
+    FLAG_EXCLUSIVE = 1 << 2,   /* open, with FLAG_CLAIM: fail rather than attach or wait */
+    FLAG_REPLACE = 1 << 3,     /* open, with FLAG_CLAIM: become a creator in any case */
+    FLAG_WAIT = 1 << 4,        /* open: give HOLD_WAIT rather than fail; turn: `thread` goes on */
+    FLAG_ALL = 1 << 5,         /* segments: of every namespace; stop: although memory is held */
+    FLAG_NAMED_JOB = 1 << 6,   /* hello: join this user's job of that name */
+    FLAG_TAKES_TURNS = 1 << 7, /* the group may be put to sleep when it is idle */
+    FLAG_BLOCKS_PROCESS = 1 << 8, /* none of the tenant's turns can end while this is queued */
+    FLAG_ASLEEP = 1 << 9,         /* declare */
+    FLAG_COPY = 1 << 10,          /* alloc, declare: for saved contents; filled: the copy */
+    FLAG_EMPTY = 1 << 11,         /* in a reply: the memory lacks its contents; see DAEMON_FILLED */
+    FLAG_TABLE = 1 << 12,         /* in a reply: there is a table fd */
+    FLAG_PRIORITY = 1 << 13,      /* set */
 };
 
 typedef struct daemon_request {
@@ -59,10 +105,18 @@ typedef struct daemon_request {
     uint32_t kind;
     uint32_t flags;
     uint32_t mode;
-    uint32_t unused;
+    int32_t importer;                    /* as the device identifies the tenant */
     char device[UUID_CAPACITY];          /* empty: any */
     char name_space[NAMESPACE_CAPACITY]; /* empty: the tenant's uid */
     char name[NAME_CAPACITY];
+    uint64_t ticket;
+    /* A turn that has the same caller, or that was begun on the same thread, encloses the request.
+     * 0 matches nothing. */
+    uint64_t caller, thread;
+    uint64_t group; /* 0: the default group */
+    int32_t priority;
+    uint32_t unused;
+    char group_name[GROUP_CAPACITY];
 } daemon_request;
 
 typedef struct segment_record {
@@ -87,13 +141,19 @@ typedef struct daemon_reply {
     uint32_t kind;
     uint32_t record_size; /* in a listing */
     segment_record segment;
-    char text[512]; /* why it failed */
+    char text[512]; /* why it failed, or is queued */
+    uint64_t group;
+    uint32_t flags;
+    uint32_t unused;
 } daemon_reply;
 
 typedef struct device_record {
     uint64_t capacity;
-    uint64_t used;
-    char uuid[UUID_CAPACITY];
+    uint64_t used;            /* less the spare */
+    char uuid[UUID_CAPACITY]; /* or the name of a kind that has no devices */
+    uint64_t spare;
+    uint64_t reserved;
+    char problem[256];
 } device_record;
 
 typedef struct tenant_record {
@@ -102,6 +162,21 @@ typedef struct tenant_record {
     uint64_t resident;
     uint64_t shared;
     char job[JOB_CAPACITY];
+    uint64_t asleep;
+    uint64_t saved;
+    int32_t priority;
+    uint32_t unused;
 } tenant_record;
 
-_Static_assert(sizeof(daemon_request) == 432 && sizeof(daemon_reply) == 960, "the wire layout");
+/* What a tenant keeps for reuse, which changes without a message. The tenant alone writes it, and
+ * counts an extent until the daemon has released it. The counts are relaxed, except that the first
+ * store to an entry's `bytes` releases its uuid. */
+typedef struct spare_page {
+    struct spare_entry {
+        _Atomic uint64_t bytes;
+        _Atomic uint64_t of_copies; /* the part that held saved contents */
+        char uuid[UUID_CAPACITY];
+    } entries[64];
+} spare_page;
+
+_Static_assert(sizeof(daemon_request) == 536 && sizeof(daemon_reply) == 976, "the wire layout");

@@ -29,7 +29,7 @@ static bool do_noted_work(carpool_engine *engine) {
     } else if (region) {
         SLIST_REMOVE_HEAD(&engine->regions_retired, retired_link);
         pthread_mutex_unlock(&engine->lock);
-        hold_unpin(region->hold); /* may unmap, and talk to the daemon */
+        pin_release(&region->pin); /* may unmap, and talk to the daemon */
         pthread_mutex_lock(&engine->lock);
         region_drop(region);
     }

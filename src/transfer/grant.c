@@ -4,6 +4,7 @@
 #include "base/file.h"
 #include "base/fork.h"
 #include "base/text.h"
+#include "device/host.h"
 #include "transfer/region.h"
 
 #include <stdlib.h>
@@ -22,7 +23,7 @@ static bool has_shared_gate(const grant *grant) {
 
 void grant_destroy(grant *grant) {
     if (has_shared_gate(grant))
-        host_device.unmap(grant->gate, sizeof(gate));
+        host_unmap_part(grant->gate, sizeof(gate));
     tdelete(grant, &grant->peer->grants, compare_ids);
     grant->peer->grant_count--;
     LIST_REMOVE(grant, peer_link);
@@ -32,13 +33,12 @@ void grant_destroy(grant *grant) {
 }
 
 static int offer_gate(grant *grant, grant_offer *offer, fd_list *fds) {
-    int fd = memfd_sized("carpool-gate", host_device.granularity());
+    int fd = memfd_sized("carpool-gate", host_page_size());
     if (fd < 0)
         return fd;
     fd_list_add(fds, fd);
     void *page = NULL;
-    int status = host_device.map(&(extent_handle){.fd = fd}, 0, sizeof(gate), CARPOOL_READ_WRITE,
-                                 false, &page);
+    int status = host_map_part(fd, 0, sizeof(gate), CARPOOL_READ_WRITE, &page);
     if (status < 0)
         return status;
     grant->gate = page;
@@ -51,21 +51,20 @@ static int offer_gate(grant *grant, grant_offer *offer, fd_list *fds) {
 
 static int offer_extent(const grant *grant, grant_offer *offer, fd_list *fds) {
     const carpool_region *region = grant->region;
-    const hold *hold = region->hold;
+    hold *hold = region->pin.hold;
     extent_handle copy = NO_EXTENT;
-    int status = hold->device->export(&hold->extent, region->peers_write,
-                                      grant->peer->credentials.pid, &copy);
+    int status = host_operations.export(&host_device, &hold->extent, region->peers_write, 0, &copy);
     fd_list_add(fds, copy.fd);
     offer->flags |= OFFER_EXTENT;
-    offer->offset = (uint64_t)(region->address - (char *)hold->address);
+    offer->offset = (uint64_t)(region->address - hold->address);
     offer->token = copy.token;
-    text_copy(offer->device, sizeof offer->device, hold->device->uuid);
+    text_copy(offer->device, sizeof offer->device, host_device.uuid);
     return status;
 }
 
 static int make_offer(grant *grant, grant_offer *offer, fd_list *fds) {
     const carpool_region *region = grant->region;
-    const hold *hold = region->hold;
+    const hold *hold = region->pin.hold;
     *offer = (grant_offer){.size = region->size, .flags = region->peers_write ? OFFER_WRITABLE : 0};
     if (!grant->peer->local)
         return 0;
@@ -73,7 +72,7 @@ static int make_offer(grant *grant, grant_offer *offer, fd_list *fds) {
     int status = trusted ? offer_gate(grant, offer, fds) : 0;
     if (status < 0 || !hold || hold->access == CARPOOL_COPY_ON_WRITE)
         return status;
-    bool harmless = region->size == hold->size && hold->device->is_sealed(&hold->extent);
+    bool harmless = region->size == hold->size && host_is_sealed(hold->extent.fd);
     return trusted || harmless ? offer_extent(grant, offer, fds) : 0;
 }
 

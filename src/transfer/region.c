@@ -2,6 +2,7 @@
 #include "transfer/region.h"
 
 #include "base/error.h"
+#include "base/fork.h"
 #include "base/text.h"
 #include "transfer/request.h"
 
@@ -48,6 +49,26 @@ static int check_arguments(const void *address, uint64_t size,
     return options->name ? name_check("the region's name", options->name, REGION_NAME_CAPACITY) : 0;
 }
 
+static int pin_memory(carpool_region *region, bool read_only) {
+    pin *pin = &region->pin;
+    text_format(pin->fixes, sizeof pin->fixes,
+                *region->name ? "the registered region \"%s\"; deregister it first"
+                              : "a registered region without a name%s; deregister it first",
+                region->name);
+    int status = pin_take(pin);
+    hold *hold = pin->hold;
+    if (hold && !device_on_host(hold->device))
+        return fail(ENOTSUP, "transfers take host memory, and this is on %s", hold->device->name);
+    fork_lock();
+    region->read_only = read_only || (hold && hold->access == CARPOOL_READ);
+    if (hold)
+        hold->exported = true;
+    fork_unlock();
+    if (region->read_only && region->peers_write)
+        return fail(EINVAL, "the memory is read-only, so peers cannot be allowed to write it");
+    return status;
+}
+
 int carpool_region_register(carpool_engine *engine, void *address, uint64_t size,
                             const carpool_region_options *given, carpool_region **registered) {
     carpool_region_options options;
@@ -65,17 +86,17 @@ int carpool_region_register(carpool_engine *engine, void *address, uint64_t size
                                .address = address,
                                .size = size,
                                .peers_write = options.access == CARPOOL_READ_WRITE,
-                               .hold = hold_pin_range(address, size),
+                               .pin = {.address = address, .size = size},
                                .references = 2}; /* the handle, and the registration */
     text_copy(region->name, sizeof region->name, options.name ? options.name : "");
-    region->read_only = options.read_only || (region->hold && region->hold->access == CARPOOL_READ);
-    engine_lock(engine);
-    status = region->read_only && region->peers_write
-                 ? fail(EINVAL, "the memory is read-only, so peers cannot be allowed to write it")
-                 : enlist(engine, region);
-    engine_unlock(engine);
+    status = pin_memory(region, options.read_only);
+    if (status == 0) {
+        engine_lock(engine);
+        status = enlist(engine, region);
+        engine_unlock(engine);
+    }
     if (status < 0) {
-        hold_unpin(region->hold);
+        pin_release(&region->pin);
         free(region);
         return status;
     }

@@ -13,7 +13,7 @@ struct carpool_region {
     uint64_t size;
     bool peers_write;
     bool read_only;
-    hold *hold; /* if it is pool memory; valid until it is retired */
+    pin pin; /* it has a hold if it is pool memory, until it is retired */
 
     gate gate; /* for this engine's own copies; closed by deregistering */
     LIST_ENTRY(carpool_region) link;
@@ -44,7 +44,7 @@ struct carpool_remote {
     /* These do not change once it is open; but `address` is valid only inside the gate. */
     grant_offer offer;
     const struct transport *transport;
-    const device *device;
+    bool mapped;
     char *address;
     gate *gate; /* as in the grant */
     gate own_gate;

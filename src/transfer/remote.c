@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "base/fork.h"
 #include "base/text.h"
+#include "device/host.h"
 #include "transfer/transport.h"
 
 #include <stdlib.h>
@@ -35,7 +36,7 @@ void remote_drop(carpool_remote *remote) {
         return;
     release(remote, TICKET_DEREGISTERED);
     if (remote->gate != &remote->own_gate)
-        host_device.unmap(remote->gate, sizeof(gate));
+        host_unmap_part(remote->gate, sizeof(gate));
     link_drop_user(remote->peer);
     free(remote);
 }
@@ -94,10 +95,10 @@ static int check_connected(const carpool_peer *peer) {
 static int map_gate(carpool_remote *remote) {
     if (!remote->peer->local || remote->peer->credentials.uid != geteuid())
         return fail(EPROTO, "it offers memory that only a peer of the same user may");
-    extent_handle page = {.fd = fd_list_take(&remote->fds)};
+    int page = fd_list_take(&remote->fds);
     void *address = NULL;
-    int status = host_device.map(&page, 0, sizeof(gate), CARPOOL_READ_WRITE, false, &address);
-    host_device.release(&page);
+    int status = host_map_part(page, 0, sizeof(gate), CARPOOL_READ_WRITE, &address);
+    fd_close(&page);
     if (status == 0)
         remote->gate = address;
     return status;
@@ -163,11 +164,11 @@ static int look_up(carpool_peer *peer, const char *name, instant deadline, carpo
 
 /* So that the first transfer is as fast as later ones. In steps, because a fence waits for each. */
 static void populate(const carpool_remote *remote) {
-    for (uint64_t at = 0; remote->device && at < remote->offer.size; at += POPULATE_STEP) {
+    for (uint64_t at = 0; remote->mapped && at < remote->offer.size; at += POPULATE_STEP) {
         uint32_t ticket = gate_ticket(remote->gate);
         if (!gate_enter(remote->gate, ticket))
             return;
-        remote->device->populate(remote->address + at, MIN(POPULATE_STEP, remote->offer.size - at));
+        host_populate(remote->address + at, MIN(POPULATE_STEP, remote->offer.size - at));
         gate_leave(remote->gate, ticket);
     }
 }

@@ -23,7 +23,7 @@ const char *test_folder(void) {
 }
 
 static int note_used(const carpool_device_info *device, void *used) {
-    *(uint64_t *)used = device->used;
+    *(uint64_t *)used += device->used;
     return 0;
 }
 

@@ -23,7 +23,8 @@ def test_load_list_and_remove(tmp_path):
             ["a", "host", MIB, 2, 1],
         ]
         assert command("ls").splitlines()[2].split()[:6] == ["a", "host", "1", "MiB", "2", "1"]
-    assert listing("devices") == [{"name": "host", "capacity": 1024 * MIB, "used": 2 * MIB}]
+    host = listing("devices")[0]
+    assert [host[name] for name in ("name", "capacity", "used")] == ["host", 1024 * MIB, 2 * MIB]
     complaints = command("rm", "x", "a", "y", "--", "-b", status=1).splitlines()
     assert ['"x"' in complaints[0], '"y"' in complaints[1], listing("ls")] == [True, True, []]
 

@@ -40,7 +40,8 @@ def test_includes_point_only_to_lower_floors():
 
 
 def test_the_library_exports_its_header_and_nothing_else():
-    declared = set(re.findall(r"\b(carpool_\w+)\(", (ROOT / "include" / "carpool.h").read_text()))
+    header = re.sub(r"typedef void .*", "", (ROOT / "include" / "carpool.h").read_text())
+    declared = set(re.findall(r"\b(carpool_\w+)\(", header))
     symbols = re.findall(r" [A-Z] (\w+)@@(\S+)", output("nm", "-D", "--defined-only", LIBRARY))
     assert {name for name, node in symbols if node != "CARPOOL_PRIVATE"} == declared
 

@@ -18,26 +18,17 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.utils.dlpack import from_dlpack
 
-from carpool import _native, _segments
+from carpool import _arrays, _native, _segments
+from carpool._groups import Group
 from carpool._publish import Contents
 from carpool._segments import Segment
-from carpool.torch._tensors import measure_private, named_tensors
+from carpool.torch._tensors import is_plain, measure_private, named_tensors
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
 _FORMAT = "carpool.torch"  # a metadata name; its value is the format's version
 _PACKAGES = "carpool.torch.packages"  # the versions that the pickle was made with
 _PICKLE = "~module"
-
-
-def _is_plain(tensor: object) -> bool:
-    return (
-        isinstance(tensor, torch.Tensor)
-        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
-        and tensor.layout == torch.strided
-        and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
-        and not (tensor.is_conj() or tensor.is_neg())
-    )
 
 
 def _package_versions(names: Iterator[str]) -> dict[str, str]:
@@ -53,7 +44,7 @@ class _Pickler(pickle.Pickler):
         self._names = {id(tensor): name for name, tensor in tensors.items()}
 
     def persistent_id(self, value: Any) -> object:
-        if not _is_plain(value):
+        if not is_plain(value):
             return None
         name = self._names.setdefault(id(value), f"~{len(self._tensors)}")
         self._tensors[name] = value
@@ -64,7 +55,8 @@ class _Unpickler(pickle.Unpickler):
     def __init__(self, segment: Segment) -> None:
         self._stored = segment.tensors()
         self._made: dict[str, torch.Tensor] = {}
-        super().__init__(io.BytesIO(self._stored[_PICKLE]))
+        pickled = self._stored[_PICKLE]
+        super().__init__(io.BytesIO(segment.read(pickled.offset, pickled.size)))
 
     def persistent_load(self, fields: Any) -> torch.Tensor:
         name, kind, requires_grad, attributes = fields
@@ -77,11 +69,21 @@ class _Unpickler(pickle.Unpickler):
         return self._made[name]
 
 
+def _private_view(handle: _native.Handle) -> Segment:
+    """On a card, nothing can be copied on write."""
+    plain = Segment(handle, "r")
+    return (
+        Segment(handle, "copy_on_write", scratch=True)
+        if _arrays.is_on_host(plain.device)
+        else plain
+    )
+
+
 def _build(build: Callable[[], Module]) -> tuple[Module, dict[str, torch.Tensor]]:
     module = build()
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"build() must return a torch.nn.Module, not a {type(module).__name__}")
-    return module, {name: tensor for name, tensor in named_tensors(module) if _is_plain(tensor)}
+    return module, {name: tensor for name, tensor in named_tensors(module) if is_plain(tensor)}
 
 
 def _point_at(segment: Segment, tensors: dict[str, torch.Tensor]) -> None:
@@ -116,7 +118,7 @@ def _publish(draft: _native.Handle, build: Callable[[], Module]) -> Module:
     contents.fill(draft, {_FORMAT: "1", _PACKAGES: json.dumps(_package_versions(packages))})
     _native.segment_publish(draft, False)
     del contents
-    _point_at(Segment(draft, "copy_on_write", scratch=True), found)
+    _point_at(_private_view(draft), found)
     return module
 
 
@@ -164,24 +166,24 @@ def share(
     replace: bool = False,
     key: str | None = None,
     mode: int = 0o600,
+    group: Group | None = None,
 ) -> Module:
     """Gives the module that `build` returns, with its tensors in the segment `name`.
 
     The first caller builds. The others wait, for up to `timeout`, and attach without calling
-    `build`. Writes to the tensors stay private to the caller. A warning says if any bytes could not
-    be shared, or if this process had to build the module too."""
+    `build`. On the host, writes to the tensors stay private to the caller; on a card they are
+    faults. A warning says if any bytes could not be shared, or if this process had to build too."""
     if isinstance(build, torch.nn.Module):
         raise TypeError(
             "pass a function that builds the module, so that only one process need run it"
         )
-    chosen = _segments.options(device=device, key=key, timeout=timeout, mode=mode, replace=replace)
+    chosen = _segments.options(
+        device=device, key=key, timeout=timeout, mode=mode, replace=replace, group=group
+    )
     handle = _native.segment_open(name, chosen, True)
     try:
         is_draft = Segment(handle, "r").version == 0
-        if is_draft:
-            module = _publish(handle, build)
-        else:
-            module = _attach(Segment(handle, "copy_on_write", scratch=True), build)
+        module = _publish(handle, build) if is_draft else _attach(_private_view(handle), build)
     except BaseException:
         _native.segment_abandon(handle)  # a traceback must not keep the others waiting
         raise

@@ -6,6 +6,18 @@ from typing import Any
 
 import torch
 
+from carpool import _native
+
+
+def is_plain(tensor: object) -> bool:
+    return (
+        isinstance(tensor, torch.Tensor)
+        and type(tensor) in (torch.Tensor, torch.nn.Parameter)
+        and tensor.layout == torch.strided
+        and not (tensor.is_meta or tensor.is_quantized or tensor.is_nested)
+        and not (tensor.is_conj() or tensor.is_neg())
+    )
+
 
 def _tensors_in(name: str, value: object, seen: set[int]) -> Iterator[tuple[str, torch.Tensor]]:
     if isinstance(value, torch.Tensor):
@@ -73,7 +85,7 @@ def measure_private(module: torch.nn.Module, listing: str) -> int:
             index = bisect.bisect(mappings, address, key=lambda mapping: mapping[0]) - 1
             if index >= 0 and address < mappings[index][1]:
                 private[mappings[index][0]] = mappings[index][2]
-            else:
+            elif not _native.memory_is_attached(address):
                 private[address] = size
     return sum(private.values())
 

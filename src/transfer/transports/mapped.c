@@ -1,6 +1,8 @@
 /* The peer's pool memory is mapped here, and bytes move with plain loads and stores. */
 #include "base/copy.h"
 #include "base/error.h"
+#include "base/fork.h"
+#include "device/host.h"
 #include "transfer/transport.h"
 
 #include <string.h>
@@ -13,28 +15,27 @@ static int attach(carpool_remote *remote) {
     if (!(offer->flags & OFFER_EXTENT))
         return fail(ENOTSUP, trusted ? "the region is not pool memory; use carpool.alloc()"
                                      : "the peer is another user, or on another machine");
-    const device *device = device_by_uuid(offer->device);
-    if (!device)
+    if (strcmp(offer->device, host_device.uuid) != 0)
         return fail(ENOTSUP, "this process cannot use the device %s", offer->device);
-    extent_handle extent = {fd_list_take(&remote->fds), offer->token};
+    int fd = fd_list_take(&remote->fds);
     void *address = NULL;
     int status = 0;
     if (!range_fits(offer->offset, offer->size, INT64_MAX) ||
-        (!trusted && (writable || !device->is_sealed(&extent))))
+        (!trusted && (writable || !host_is_sealed(fd))))
         status = fail(EPROTO, "it offers memory that cannot be trusted");
     else
-        status = device->map(&extent, offer->offset, offer->size,
-                             writable ? CARPOOL_READ_WRITE : CARPOOL_READ, false, &address);
-    device->release(&extent);
+        status = host_map_part(fd, offer->offset, offer->size,
+                               writable ? CARPOOL_READ_WRITE : CARPOOL_READ, &address);
+    fd_close(&fd);
     if (status == 0) {
-        remote->device = device;
+        remote->mapped = true;
         remote->address = address;
     }
     return status;
 }
 
 static void detach(carpool_remote *remote) {
-    remote->device->unmap(remote->address, remote->offer.size);
+    host_unmap_part(remote->address, remote->offer.size);
 }
 
 static char *side_of(const chunk *chunk, size_t piece, bool remote) {

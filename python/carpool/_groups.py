@@ -1,0 +1,189 @@
+"""Groups: memory that sleeps and wakes together, and the turns in which it is resident."""
+
+import contextvars
+import itertools
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex
+
+from carpool import _native, _segments
+from carpool._arguments import device_name, integer, natural, seconds
+from carpool._memory import Buffer, OnSleep, on_sleep_code
+from carpool._segments import Segment
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
+Tags = str | Iterable[str]
+WAKE_TIMEOUT = 10.0
+
+
+def _tuple_of(tags: Tags | None) -> tuple[str, ...] | None:
+    return None if tags is None else (tags,) if isinstance(tags, str) else tuple(tags)
+
+
+class _Caller:
+    """A thread or a task, with the tasks that it starts, for as long as it has a turn open."""
+
+    _ids = itertools.count(1)
+    _current: contextvars.ContextVar["_Caller"] = contextvars.ContextVar("carpool caller")
+
+    def __init__(self) -> None:
+        self.id = next(self._ids)
+        self.turns: weakref.WeakSet[_Entry] = weakref.WeakSet()
+
+    @classmethod
+    def current(cls) -> "_Caller":
+        caller = cls._current.get(None)
+        if caller is None or not caller.turns:
+            caller = cls()
+            cls._current.set(caller)
+        return caller
+
+
+class _Entry:
+    def __init__(self, handle: _native.Handle, caller: _Caller) -> None:
+        self._handle = handle
+        self._caller = caller
+        caller.turns.add(self)
+
+    def end(self) -> None:
+        self._caller.turns.discard(self)
+        _native.turn_end(self._handle)
+
+
+def _end_unwanted(begun: "Future[_native.Handle]") -> None:
+    if not begun.exception():
+        _native.turn_end(begun.result())
+
+
+class Turn:
+    """For `with` or `async with`. It may be left on another thread than it was entered on."""
+
+    def __init__(self, group: "Group", timeout: float | None) -> None:
+        self.group = group
+        self.lost: list[Buffer] = []  # discarded in their sleep, and now zeros
+        self._arguments = group._handle, seconds(timeout), group._losses
+        self._entries: list[_Entry] = []
+
+    def _entered(self, handle: _native.Handle, caller: _Caller) -> Self:
+        lost = self.group._take_losses()
+        self.lost = self.lost + lost if self._entries else lost
+        self._entries.append(_Entry(handle, caller))
+        return self
+
+    def __enter__(self) -> Self:
+        caller = _Caller.current()
+        return self._entered(_native.turn_begin(*self._arguments, caller.id), caller)
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._entries:
+            raise ValueError("the turn has not been entered")
+        self._entries.pop().end()
+
+    async def __aenter__(self) -> Self:
+        import asyncio
+        from concurrent.futures import Future
+
+        caller, loop_thread, cancel = _Caller.current(), _native.thread_id(), bytearray(1)
+        begun: Future[_native.Handle] = Future()
+        begun.set_running_or_notify_cancel()
+
+        def begin() -> None:
+            try:
+                begun.set_result(
+                    _native.turn_begin(*self._arguments, caller.id, loop_thread, cancel)
+                )
+            except BaseException as error:
+                begun.set_exception(error)
+
+        # Not the loop's executor: waiting entries would fill it, and starve the turns that use it.
+        threading.Thread(target=begin, name="carpool-turn", daemon=True).start()
+        try:
+            return self._entered(await asyncio.wrap_future(begun), caller)
+        except BaseException:
+            cancel[0] = 1
+            begun.add_done_callback(_end_unwanted)
+            raise
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.__exit__()
+
+
+class Group:
+    """Buffers and attachments that sleep and wake together, usually one model's. Among jobs of
+    equal priority, the group with the larger `priority` goes first and sleeps last."""
+
+    _handle: _native.Handle | None = None  # which stands for the default group
+
+    def __init__(self, name: str, priority: SupportsIndex = 0) -> None:
+        self._begin(name, integer(priority, "priority", -(2**31), 2**31 - 1))
+        self._handle = _native.group_create(name, self.priority)
+
+    def _begin(self, name: str, priority: int) -> None:
+        self.name = name
+        self.priority = priority
+        self._buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
+        self._losses: list[_native.Loss] = []  # heard from the library, and not yet passed on
+
+    def _take_losses(self) -> list[Buffer]:
+        lost = []
+        try:
+            while True:
+                address, size, device, tag = self._losses.pop()
+                known = self._buffers.get(address)
+                is_open = known is not None and known._handle is not None
+                lost.append(known if known and is_open else Buffer(None, size, device, tag))
+        except IndexError:
+            return lost
+
+    def alloc(
+        self,
+        size: SupportsIndex,
+        device: object = "host",
+        *,
+        tag: str | None = None,
+        on_sleep: OnSleep = "save",
+    ) -> Buffer:
+        """Gives zeroed memory. Raises MemoryError if the pool or a quota refuses; after that,
+        touching it cannot fail. "constant" memory is saved at its first sleep only."""
+        size = natural(size, "size")
+        options = self._handle, device_name(device), tag, on_sleep_code(on_sleep)
+        handle, name, address = _native.buffer_alloc(size, options)
+        buffer = self._buffers[address] = Buffer(handle, size, name, tag)
+        return buffer
+
+    def open(self, name: str, device: object = None, **options: Any) -> Segment:
+        """carpool.open(), into this group."""
+        return _segments.open(name, device, group=self, **options)
+
+    def load(self, name: str, path: Any, device: object = "host", **options: Any) -> Segment:
+        """carpool.load(), into this group."""
+        return _segments.load(name, path, device, group=self, **options)
+
+    def sleep(
+        self, tags: Tags | None = None, discard: Tags = (), *, timeout: float | None = None
+    ) -> None:
+        """Gives back the memory with these tags, or all, and keeps its addresses. Buffers with a
+        tag in `discard` are not saved this time. If it raises, nothing has changed."""
+        _native.group_sleep(self._handle, seconds(timeout), _tuple_of(tags), _tuple_of(discard))
+
+    def wake(
+        self, tags: Tags | None = None, *, timeout: float | None = WAKE_TIMEOUT
+    ) -> list[Buffer]:
+        """All or nothing. Gives the buffers that were discarded, and now read as zeros."""
+        _native.group_wake(self._handle, seconds(timeout), _tuple_of(tags), self._losses)
+        return self._take_losses()
+
+    def turn(self, timeout: float | None = None) -> Turn:
+        """Keeps the group resident for a `with` block, putting idle groups to sleep to make room.
+        From its first turn on, this group may be put to sleep whenever it is outside one."""
+        return Turn(self, timeout)
+
+    def __repr__(self) -> str:
+        return f"<carpool.Group {self.name!r}>"
+
+
+default = Group.__new__(Group)
+default._begin("default", 0)

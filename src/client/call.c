@@ -1,0 +1,59 @@
+/* Calls to the daemon, and waiting in its queue. */
+#include "base/error.h"
+#include "base/text.h"
+#include "client/connection.h"
+
+#include <poll.h>
+
+#define DEFAULT_PATIENCE 10.0
+
+int call_set_device(call *call, const device *device) {
+    text_copy(call->request.device, UUID_CAPACITY, device->uuid);
+    return device->operations->identify(device, &call->request.importer);
+}
+
+extent_handle call_take_extent(call *call) {
+    return (extent_handle){.fd = fd_list_take(&call->reply_fds), .token = call->reply.token};
+}
+
+instant deadline_for_daemon(double timeout) {
+    return deadline_after(timeout == 0 ? DEFAULT_PATIENCE : timeout);
+}
+
+int connection_await(call *call, instant deadline) {
+    instant now = clock_now();
+    int status = 0;
+    if (now < deadline)
+        status = wait_for_fd(call->reply_fds.fds[0], POLLIN,
+                             MIN(deadline, now + ASK_AGAIN_MILLISECONDS * MILLISECOND));
+    fd_list_close(&call->reply_fds);
+    if (now >= deadline)
+        return fail(ETIMEDOUT, "after waiting, %.*s", (int)sizeof call->reply.text,
+                    call->reply.text);
+    return status == -EINTR ? status : 0;
+}
+
+void connection_withdraw(call *queued) {
+    if (!queued->queued)
+        return;
+    saved_error error;
+    error_save(&error);
+    wait_defer_interrupts(true);
+    call call = {.request = {.operation = DAEMON_WITHDRAW, .ticket = queued->request.ticket},
+                 .passive = true};
+    connection_attempt(&call, 0);
+    wait_defer_interrupts(false);
+    error_restore(&error);
+}
+
+int connection_call(call *call, double timeout) {
+    instant deadline = deadline_for_daemon(timeout);
+    int status = connection_attempt(call, deadline);
+    while (status == -EINPROGRESS) {
+        status = connection_await(call, deadline);
+        if (status == 0)
+            status = connection_attempt(call, deadline);
+    }
+    connection_withdraw(call);
+    return status;
+}

@@ -1,0 +1,79 @@
+/* Pins: finding pool memory by its address, and keeping it in place. */
+#include "base/error.h"
+#include "base/fork.h"
+#include "client/connection.h"
+
+static bool covers(const hold *hold, const pin *pin) {
+    uintptr_t offset = (uintptr_t)pin->address - (uintptr_t)hold->address;
+    return hold->address && hold->references && offset < MAX(hold->size, 1) &&
+           range_fits(offset, pin->size, hold->size);
+}
+
+static hold *find(const pin *range) {
+    hold *found = LIST_FIRST(&connection_holds);
+    while (found && !covers(found, range))
+        found = LIST_NEXT(found, link);
+    return found;
+}
+
+bool carpool_private_is_attached(const void *address) {
+    fork_lock();
+    const hold *found = find(&(pin){.address = address});
+    bool attached = found && found->kind == HOLD_ATTACHMENT;
+    fork_unlock();
+    return attached;
+}
+
+int pin_take(pin *pin) {
+    fork_lock();
+    hold *found = find(pin);
+    bool asleep = found && found->state != HOLD_AWAKE;
+    pin->hold = asleep ? NULL : found;
+    if (pin->hold) {
+        pin->hold->references++;
+        LIST_INSERT_HEAD(&pin->hold->pins, pin, link);
+    }
+    fork_unlock();
+    return asleep ? fail(EBUSY, "the memory is asleep; wake it, or take a turn") : 0;
+}
+
+void pin_release(pin *pin) {
+    hold *hold = pin->hold;
+    if (!hold)
+        return;
+    fork_lock();
+    LIST_REMOVE(pin, link);
+    chore *parked = hold->parked;
+    hold->parked = NULL;
+    fork_unlock();
+    for (chore *next = NULL; parked; parked = next) {
+        next = parked->next;
+        group_submit(hold->group, parked);
+    }
+    hold_drop(hold);
+}
+
+int hold_check_movable(const hold *hold) {
+    const pin *each = NULL;
+    LIST_FOREACH(each, &hold->pins, link)
+        if (*each->fixes)
+            return fail(EBUSY, "its memory is in use as %s", each->fixes);
+    for (const exposure *use = hold->exposures; use < hold->exposures + DEVICE_KINDS; use++)
+        if (use->device)
+            return fail(EBUSY, "its memory has an address on %s, until it is closed",
+                        use->device->name);
+    return 0;
+}
+
+bool hold_park_if_pinned(hold *hold, const char *address, uint64_t size, chore *chore) {
+    fork_lock();
+    const pin *each = LIST_FIRST(&hold->pins);
+    while (each && (each->address >= address + size || each->address + each->size <= address))
+        each = LIST_NEXT(each, link);
+    if (each) {
+        chore->next = hold->parked;
+        hold->parked = chore;
+    }
+    fork_unlock();
+    return each;
+}

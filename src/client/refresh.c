@@ -1,0 +1,138 @@
+/* Moving an attachment to a newer version, in place. The new version is opened as any other; then
+ * the two holds trade their extents, and closing the new handle lets the old version go. */
+#include "base/error.h"
+#include "base/fork.h"
+#include "client/saving.h"
+#include "client/segment.h"
+#include "device/host.h"
+
+#include <string.h>
+
+static bool same_numbers(const int64_t *a, const int64_t *b, uint32_t count) {
+    return !count || memcmp(a, b, count * sizeof *a) == 0;
+}
+
+static bool same_tensor(const carpool_tensor *a, const carpool_tensor *b) {
+    return b && strcmp(a->dtype, b->dtype) == 0 && a->offset == b->offset &&
+           a->dimensions == b->dimensions && same_numbers(a->shape, b->shape, a->dimensions) &&
+           same_numbers(a->strides, b->strides, a->dimensions);
+}
+
+static int check_layout(const carpool_segment *old, const carpool_segment *newer) {
+    unsigned long long version = newer->info.version;
+    for (size_t i = 0; table_tensor(&old->table, i); i++) {
+        const carpool_tensor *tensor = table_tensor(&old->table, i);
+        if (!same_tensor(tensor, table_find_tensor(&newer->table, tensor->name)))
+            return fail(EINVAL, "the layout of version %llu differs at the tensor \"%s\"", version,
+                        tensor->name);
+    }
+    if (old->table.tensors.count != newer->table.tensors.count)
+        return fail(EINVAL, "the layout of version %llu has more tensors", version);
+    if (old->info.size != newer->info.size)
+        return fail(EINVAL, "the layout of version %llu has %llu bytes, not %llu", version,
+                    (unsigned long long)newer->info.size, (unsigned long long)old->info.size);
+    if (old->hold->member != newer->hold->member)
+        return fail(EINVAL, "only one of the two versions is writable");
+    return 0;
+}
+
+static int map_over(hold *hold, extent_handle *extent) {
+    const device *device = hold->device;
+    uint64_t size = hold_extent_size(hold);
+    int status = device->operations->map(device, extent, hold->address, size, hold->access);
+    if (status == 0 && hold->scratch_view)
+        status = device->operations->map(device, extent, hold->scratch_view, size,
+                                         CARPOOL_COPY_ON_WRITE);
+    if (status == 0 && hold->scratch_view)
+        host_inherit(hold->scratch_view, size);
+    return status;
+}
+
+/* On the host, a mapping replaces another at one stroke. A card must have it unmapped first. */
+static int remap(hold *old, hold *newer) {
+    const device *device = old->device;
+    if (!device_on_host(device))
+        device->operations->unmap(device, old->address, hold_extent_size(old));
+    int status = map_over(old, &newer->extent);
+    if (status < 0) {
+        saved_error error;
+        error_save(&error);
+        map_over(old, &old->extent);
+        error_restore(&error);
+        hold_open_to_children(old);
+    }
+    return status;
+}
+
+#define SWAP(a, b)                                                                                 \
+    do {                                                                                           \
+        __typeof__(a) held = (a);                                                                  \
+        (a) = (b);                                                                                 \
+        (b) = held;                                                                                \
+    } while (0)
+
+/* The tensors stay, since the program may point into them. */
+static void trade(carpool_segment *old, carpool_segment *newer) {
+    fork_lock();
+    SWAP(old->hold->id, newer->hold->id);
+    SWAP(old->hold->kind, newer->hold->kind);
+    SWAP(old->hold->extent_id, newer->hold->extent_id);
+    SWAP(old->hold->extent, newer->hold->extent);
+    SWAP(old->hold->saved, newer->hold->saved);
+    hold_open_to_children(old->hold);
+    fork_unlock();
+    SWAP(old->table.metadata, newer->table.metadata);
+    SWAP(old->table.key, newer->table.key);
+    segment_describe(old, &newer->record);
+}
+
+/* Under the group's lock. */
+static int replace(carpool_segment *old, carpool_segment *newer) {
+    hold *hold = old->hold;
+    fork_lock();
+    int status = hold->state == HOLD_AWAKE && newer->hold->state == HOLD_AWAKE
+                     ? hold_check_movable(hold)
+                     : fail(EBUSY, "it is asleep; wake it, or take a turn");
+    if (status == 0)
+        hold->state = HOLD_IN_TRANSIT;
+    fork_unlock();
+    if (status < 0)
+        return status;
+    status = hold_drain(hold);
+    if (status == 0)
+        status = connection_pause(); /* a declaration must not see half a trade */
+    if (status == 0) {
+        status = remap(hold, newer->hold);
+        if (status == 0)
+            trade(old, newer);
+        connection_resume();
+    }
+    hold_set_state(hold, HOLD_AWAKE);
+    return status;
+}
+
+int carpool_segment_refresh(carpool_segment *segment, double timeout) {
+    hold *hold = segment->hold;
+    carpool_segment_options options = {.struct_size = sizeof options,
+                                       .device = segment->info.device,
+                                       .timeout = timeout,
+                                       .newer_than = segment->info.version,
+                                       .access = hold->access,
+                                       .group = hold->group};
+    carpool_segment *newer = NULL;
+    int status = 0;
+    if (!segment->info.version || hold->orphaned)
+        status = fail(EINVAL, "it is a draft, or stayed with this process's parent");
+    if (status == 0)
+        status = segment_acquire(segment->info.name, segment->info.name_space, &options, 0, &newer);
+    if (status == 0)
+        status = check_layout(segment, newer);
+    if (status == 0)
+        status = group_lock(hold->group, NEVER);
+    if (status == 0) {
+        status = replace(segment, newer);
+        group_unlock(hold->group);
+    }
+    carpool_segment_close(newer);
+    return status < 0 ? fail_while(status, "cannot refresh \"%s\"", segment->info.name) : 0;
+}

@@ -1,0 +1,15 @@
+/* Saving a hold's contents, and mapping memory that gets them back. These are under the group's
+ * lock, or on a hold that nothing else refers to. */
+#pragma once
+
+#include "client/connection.h"
+
+bool is_saved(const hold *hold);
+
+/* From a card to the host, or from the host to a file. The hold has been drained. */
+int saved_write(hold *hold, double timeout);
+void saved_drop(hold *hold);
+
+/* Maps the extent in a reply, and fills it if it lacks its contents: with what was saved, or else
+ * with zeros. */
+int hold_receive(call *call, carpool_access access, double timeout);

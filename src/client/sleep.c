@@ -1,0 +1,175 @@
+/* Putting a group to sleep. Everything is saved before anything is unmapped, so a failure leaves
+ * the group as it was. */
+#include "client/sleep.h"
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/fork.h"
+#include "base/text.h"
+#include "client/exposure.h"
+#include "client/saving.h"
+#include "client/spare.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+int tags_check(const char *const *tags) {
+    int status = 0;
+    for (; tags && *tags && status == 0; tags++)
+        status = name_check("a tag", *tags, TAG_CAPACITY);
+    return status;
+}
+
+bool tags_include(const char *const *tags, const hold *hold) {
+    for (const char *const *tag = tags; tag && *tag; tag++)
+        if (strcmp(*tag, hold->tag) == 0)
+            return true;
+    return !tags;
+}
+
+int select_members(const carpool_group *group, const char *const *tags, hold_state state,
+                   selection *chosen) {
+    size_t count = 0;
+    hold *each = NULL;
+    LIST_FOREACH(each, &group->members, member_link)
+        count++;
+    *chosen = (selection){calloc(count + 1, sizeof(hold *)), 0};
+    if (!chosen->holds)
+        return fail_no_memory();
+    LIST_FOREACH(each, &group->members, member_link)
+        if (each->state == state && tags_include(tags, each))
+            chosen->holds[chosen->count++] = each;
+    return 0;
+}
+
+int selection_encode(const selection *chosen, fd_list *fds) {
+    if (!chosen->count)
+        return 0;
+    uint64_t *ids = calloc(chosen->count, sizeof *ids);
+    if (!ids)
+        return fail_no_memory();
+    for (size_t i = 0; i < chosen->count; i++)
+        ids[i] = chosen->holds[i]->id;
+    int fd = blob_create(ids, chosen->count * sizeof *ids);
+    free(ids);
+    fd_list_add(fds, fd);
+    return MIN(fd, 0);
+}
+
+/* If the daemon does not hear, it counts the memory until the next wake or close. */
+void selection_declare_asleep(const selection *chosen) {
+    for (size_t i = 0; i < chosen->count; i++)
+        hold_set_state(chosen->holds[i], HOLD_ASLEEP);
+    saved_error error;
+    error_save(&error);
+    wait_defer_interrupts(true);
+    call call = {.request.operation = DAEMON_SLEEP};
+    if (chosen->count && selection_encode(chosen, &call.request_fds) == 0)
+        connection_call(&call, 1);
+    fd_list_close(&call.request_fds);
+    wait_defer_interrupts(false);
+    error_restore(&error);
+}
+
+/* From here on, nothing new can pin them. */
+static int set_out(const selection *chosen) {
+    int status = 0;
+    fork_lock();
+    for (size_t i = 0; i < chosen->count && status == 0; i++)
+        status = hold_check_movable(chosen->holds[i]);
+    for (size_t i = 0; i < chosen->count && status == 0; i++)
+        chosen->holds[i]->state = HOLD_IN_TRANSIT;
+    fork_unlock();
+    return status;
+}
+
+static int drain_all(const selection *chosen) {
+    const device *drained = NULL;
+    int status = 0;
+    for (size_t i = 0; i < chosen->count && status == 0; i++) {
+        const hold *hold = chosen->holds[i];
+        status = hold->device == drained ? exposures_drain(hold) : hold_drain(hold);
+        drained = hold->device;
+    }
+    return status;
+}
+
+/* Only buffers are ever discarded. */
+static bool is_discarded(const hold *hold, const char *const *discard) {
+    return !LIST_EMPTY(&hold->buffers) &&
+           (hold->on_sleep == CARPOOL_DISCARD || (discard && tags_include(discard, hold)));
+}
+
+static int save_all(const selection *chosen, const char *const *discard, double timeout) {
+    bool *written = calloc(chosen->count + 1, sizeof *written);
+    if (!written)
+        return fail_no_memory();
+    int status = 0;
+    for (size_t i = 0; i < chosen->count && status == 0; i++) {
+        hold *hold = chosen->holds[i];
+        written[i] = !is_saved(hold) && !is_discarded(hold, discard);
+        status = written[i] ? saved_write(hold, timeout) : 0;
+    }
+    for (size_t i = 0; i < chosen->count && status < 0; i++)
+        if (written[i])
+            saved_drop(chosen->holds[i]);
+    free(written);
+    return status;
+}
+
+static void discard_all(carpool_group *group, const carpool_sleep_options *options) {
+    hold *each = NULL;
+    LIST_FOREACH(each, &group->members, member_link) {
+        if (tags_include(options->tags, each) && is_discarded(each, options->discard)) {
+            saved_drop(each);
+            each->lost = true;
+        }
+    }
+}
+
+static int sleep_selection(carpool_group *group, const selection *chosen,
+                           const carpool_sleep_options *options, double timeout) {
+    int status = set_out(chosen);
+    if (status < 0)
+        return status;
+    status = drain_all(chosen);
+    if (status == 0)
+        status = save_all(chosen, options->discard, timeout);
+    for (size_t i = 0; i < chosen->count; i++) {
+        if (status < 0)
+            hold_set_state(chosen->holds[i], HOLD_AWAKE);
+        else
+            hold_unmap(chosen->holds[i]);
+    }
+    if (status < 0)
+        return status;
+    discard_all(group, options);
+    selection_declare_asleep(chosen);
+    return 0;
+}
+
+int carpool_group_sleep(carpool_group *group, double timeout, const carpool_sleep_options *given) {
+    carpool_sleep_options options;
+    selection chosen = {0};
+    group = group_or_default(group);
+    int status = options_read(&options, sizeof options, given);
+    if (status == 0)
+        status = tags_check(options.tags);
+    if (status == 0)
+        status = tags_check(options.discard);
+    if (status == 0)
+        status = group_lock(group, deadline_after(timeout));
+    if (status != 0)
+        return group_fail(group, status, "put", " to sleep");
+    status =
+        atomic_load_explicit(&group->turns, memory_order_acquire) /* see carpool_turn_close() */
+            ? fail(EBUSY, "it is in a turn")
+            : select_members(group, options.tags, HOLD_AWAKE, &chosen);
+    if (status == 0) /* the host's room comes soon or not at all, so that wait is bounded */
+        status = sleep_selection(group, &chosen, &options, MAX(timeout, 0));
+    free(chosen.holds);
+    group_unlock(group);
+    if (status == 0)
+        spare_release(group, NEVER);
+    return status < 0 ? group_fail(group, status, "put", " to sleep") : 0;
+}

@@ -1,0 +1,139 @@
+#include "client/spare.h"
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/fork.h"
+#include "base/text.h"
+#include "client/agent.h"
+#include "client/exposure.h"
+#include "client/saving.h"
+#include "device/host.h"
+
+#include <string.h>
+
+#define MAX_SPARES 32
+#define LIFETIME (2 * SECOND)
+/* Pinning host memory takes longer than copying to it, and a group in turns will soon sleep again.
+ */
+#define LIFETIME_OF_A_COPY (600 * SECOND)
+
+/* All under fork_lock(). */
+static TAILQ_HEAD(spare_list, hold) spares = TAILQ_HEAD_INITIALIZER(spares); /* newest first */
+static size_t spare_count;
+static bool agent_knows; /* that there may be some, so it looks now and then */
+static spare_page *page;
+static const device *devices[COUNT_OF(page->entries)];
+
+int spare_open_page(void) {
+    int fd = memfd_sized("carpool-spares", round_up(sizeof *page, host_page_size()));
+    void *address = NULL;
+    int status = fd < 0 ? fd : host_map_part(fd, 0, sizeof *page, CARPOOL_READ_WRITE, &address);
+    if (status < 0)
+        fd_close(&fd);
+    else
+        page = address;
+    return status < 0 ? status : fd;
+}
+
+static struct spare_entry *entry_of(const device *device) {
+    size_t index = 0;
+    while (index < COUNT_OF(devices) && devices[index] && devices[index] != device)
+        index++;
+    if (index == COUNT_OF(devices))
+        return NULL;
+    if (!devices[index])
+        text_copy(page->entries[index].uuid, UUID_CAPACITY, device->uuid);
+    devices[index] = device;
+    return &page->entries[index];
+}
+
+/* `bytes` wraps around to subtract. */
+static void count(struct spare_entry *entry, bool is_copy, uint64_t bytes) {
+    atomic_fetch_add_explicit(&entry->of_copies, is_copy ? bytes : 0, memory_order_relaxed);
+    atomic_fetch_add_explicit(&entry->bytes, bytes, memory_order_release); /* see spare_page */
+}
+
+static void unlist(hold *hold) {
+    TAILQ_REMOVE(&spares, hold, spare_link);
+    spare_count--;
+}
+
+static void release(hold *hold) {
+    fork_lock();
+    struct spare_entry *entry = entry_of(hold->device);
+    fork_unlock();
+    bool is_copy = hold->flags & FLAG_COPY;
+    uint64_t bytes = hold->size;
+    hold_destroy(hold);
+    count(entry, is_copy, -bytes);
+}
+
+bool spare_keep(hold *hold) {
+    if (!hold->reusable || hold->exported || hold->state != HOLD_AWAKE)
+        return false;
+    bool is_copy = hold->flags & FLAG_COPY;
+    if (!is_copy)
+        exposures_end(hold);
+    saved_drop(hold);
+    hold->lost = false;
+    hold->spare_until = clock_now() + (is_copy ? LIFETIME_OF_A_COPY : LIFETIME);
+    fork_lock();
+    struct spare_entry *entry = entry_of(hold->device);
+    struct hold *oldest =
+        entry && spare_count == MAX_SPARES ? TAILQ_LAST(&spares, spare_list) : NULL;
+    if (oldest)
+        unlist(oldest);
+    if (entry) {
+        TAILQ_INSERT_HEAD(&spares, hold, spare_link);
+        spare_count++;
+        count(entry, is_copy, hold->size);
+    }
+    if (!agent_knows)
+        agent_nudge();
+    agent_knows = true;
+    fork_unlock();
+    if (oldest)
+        release(oldest);
+    return entry;
+}
+
+hold *spare_take(const carpool_group *group, const device *device, uint64_t size) {
+    hold *each = NULL, *best = NULL;
+    fork_lock();
+    TAILQ_FOREACH(each, &spares, spare_link)
+        if (each->group == group && each->device == device && each->size >= size &&
+            each->size - size <= size / 16 && (!best || each->size < best->size))
+            best = each;
+    if (best) {
+        unlist(best);
+        count(entry_of(device), best->flags & FLAG_COPY, -best->size);
+        best->references = 1;
+    }
+    fork_unlock();
+    return best;
+}
+
+bool spare_release(const carpool_group *group, instant until) {
+    for (;;) {
+        fork_lock();
+        hold *each = TAILQ_FIRST(&spares);
+        while (each && (each->spare_until > until || (group && each->group != group)))
+            each = TAILQ_NEXT(each, spare_link);
+        if (each)
+            unlist(each);
+        bool left = spare_count;
+        agent_knows &= left;
+        fork_unlock();
+        if (!each)
+            return left;
+        release(each);
+    }
+}
+
+void spare_reset_in_child(void) {
+    TAILQ_INIT(&spares);
+    spare_count = 0;
+    agent_knows = false;
+    page = NULL;
+    memset(devices, 0, sizeof devices);
+}

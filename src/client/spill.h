@@ -1,0 +1,12 @@
+/* Spill files, which hold host memory while it sleeps. They have no names, so they end with the
+ * process. They go through the page cache, which the kernel writes out and reuses as it needs. */
+#pragma once
+
+#include <stdint.h>
+
+int spill_write(const char *address, uint64_t size, int *fd);
+
+/* Fails if the kernel could not write part of the file out, so that what was read may be wrong. */
+int spill_check(int fd);
+
+void spill_close(int *fd);

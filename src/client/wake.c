@@ -1,0 +1,183 @@
+/* Waking a group, and turns. The daemon grants all the memory at once, and the group stays locked
+ * from that request to the end of the wake. While the request is queued, it is unlocked. */
+#include "base/error.h"
+#include "base/fork.h"
+#include "client/agent.h"
+#include "client/buffer.h"
+#include "client/saving.h"
+#include "client/sleep.h"
+
+#include <stdlib.h>
+
+typedef struct waking {
+    carpool_group *group;
+    call call; /* with a hold, it begins a turn */
+    double timeout;
+    instant deadline;
+    const char *const *tags;
+    carpool_loss_handler *on_lost;
+    void *context;
+    bool keeps_losses;
+} waking;
+
+static int wake_one(hold *hold) {
+    call call = {.request.operation = DAEMON_FETCH, .hold = hold};
+    int status = call_set_device(&call, hold->device);
+    if (status == 0)
+        status = connection_call(&call, 0);
+    if (status < 0)
+        return status;
+    hold_set_state(hold, HOLD_IN_TRANSIT);
+    return hold_receive(&call, hold->access, 0);
+}
+
+static int wake_all(const selection *chosen) {
+    size_t woken = 0;
+    int status = 0;
+    while (woken < chosen->count && (status = wake_one(chosen->holds[woken])) == 0)
+        woken++;
+    for (size_t i = 0; i < woken; i++) {
+        hold *hold = chosen->holds[i];
+        if (status < 0) {
+            hold_unmap(hold);
+            continue;
+        }
+        if (hold->on_sleep != CARPOOL_CONSTANT)
+            saved_drop(hold);
+        hold_set_state(hold, HOLD_AWAKE);
+    }
+    return status;
+}
+
+static void report_losses(const waking *job) {
+    hold *each = NULL;
+    LIST_FOREACH(each, &job->group->members, member_link) {
+        if (!each->lost || each->state != HOLD_AWAKE || !tags_include(job->tags, each))
+            continue;
+        each->lost = false;
+        for (const carpool_buffer *buffer = LIST_FIRST(&each->buffers); buffer && job->on_lost;
+             buffer = LIST_NEXT(buffer, link))
+            job->on_lost(&(carpool_buffer_info){each->address + buffer->offset, buffer->size,
+                                                each->device->name, *each->tag ? each->tag : NULL},
+                         job->context);
+    }
+}
+
+static void count_turn(const waking *job) {
+    atomic_fetch_add_explicit(&job->group->turns, 1, memory_order_relaxed);
+    atomic_store_explicit(&job->group->takes_turns, true, memory_order_relaxed);
+    atomic_store_explicit(&job->group->patience, job->timeout, memory_order_relaxed);
+}
+
+/* Under the group's lock. */
+static int attempt(waking *job) {
+    selection chosen;
+    call *call = &job->call;
+    int status = select_members(job->group, job->tags, HOLD_ASLEEP, &chosen);
+    if (status != 0)
+        return status;
+    status = selection_encode(&chosen, &call->request_fds);
+    if (status == 0 && (chosen.count || call->hold))
+        status =
+            connection_attempt(call, job->timeout == 0 ? deadline_for_daemon(0) : job->deadline);
+    fd_list_close(&call->request_fds);
+    bool refused = status < 0 && status == call->reply.status;
+    if (status == 0)
+        status = wake_all(&chosen);
+    if (status < 0 && !refused) /* the daemon has granted the memory, or yet may */
+        selection_declare_asleep(&chosen);
+    free(chosen.holds);
+    if (status == 0 && call->hold)
+        count_turn(job);
+    if (status == 0 && !job->keeps_losses)
+        report_losses(job);
+    return status;
+}
+
+static int wake(waking *job) {
+    job->deadline = deadline_after(job->timeout);
+    job->call.group = job->group;
+    int status = 0;
+    do {
+        status = group_lock(job->group, job->deadline);
+        if (status < 0)
+            break;
+        status = attempt(job);
+        group_unlock(job->group);
+    } while (status == -EINPROGRESS && (status = connection_await(&job->call, job->deadline)) == 0);
+    connection_withdraw(&job->call);
+    return status;
+}
+
+int carpool_group_wake(carpool_group *group, double timeout, const carpool_wake_options *given) {
+    carpool_wake_options options;
+    waking job = {group_or_default(group), {.request.operation = DAEMON_WAKE}, .timeout = timeout};
+    int status = options_read(&options, sizeof options, given);
+    if (status == 0)
+        status = tags_check(options.tags);
+    if (status == 0) {
+        job.tags = options.tags;
+        job.on_lost = options.on_lost;
+        job.context = options.context;
+        status = wake(&job);
+    }
+    return status < 0 ? group_fail(job.group, status, "wake", "") : 0;
+}
+
+/* A turn's handle is its hold. */
+static int begin_turn(waking *job, const turn_origin *origin, carpool_turn **turn) {
+    call *call = &job->call;
+    int status = agent_start();
+    if (status == 0)
+        status = hold_create(job->group, &call->hold);
+    if (status == 0) {
+        call->anonymous = true;
+        call->request = (daemon_request){.operation = DAEMON_TURN,
+                                         .flags = origin->awaited ? FLAG_WAIT : 0,
+                                         .caller = origin->caller,
+                                         .thread = origin->thread};
+        call->hold->caller = origin->caller;
+        call->hold->thread = origin->thread;
+        status = wake(job);
+    }
+    if (status != 0) {
+        hold_drop(call->hold);
+        return group_fail(job->group, status, "begin a turn of", "");
+    }
+    *turn = (carpool_turn *)call->hold;
+    return 0;
+}
+
+int carpool_private_turn_begin(carpool_group *group, double timeout,
+                               const carpool_turn_options *given, const turn_origin *origin,
+                               carpool_turn **turn) {
+    carpool_turn_options options;
+    int status = options_read(&options, sizeof options, given);
+    if (status < 0)
+        return status;
+    waking job = {group_or_default(group), .timeout = timeout, .on_lost = options.on_lost,
+                  .context = options.context};
+    return begin_turn(&job, origin, turn);
+}
+
+int carpool_turn_begin(carpool_group *group, double timeout, const carpool_turn_options *options,
+                       carpool_turn **turn) {
+    turn_origin origin = {.thread = carpool_private_thread()->id};
+    return carpool_private_turn_begin(group, timeout, options, &origin, turn);
+}
+
+void carpool_turn_close(carpool_turn *turn) {
+    hold *hold = (struct hold *)turn;
+    /* Release, pairs with the acquire before a sleep: what the turn wrote is then saved. */
+    if (hold && !hold->orphaned)
+        atomic_fetch_sub_explicit(&hold->group->turns, 1, memory_order_release);
+    hold_drop(hold);
+}
+
+int turn_pass_through(carpool_group *group, double timeout) {
+    waking job = {group, .timeout = timeout, .keeps_losses = true};
+    carpool_turn *turn = NULL;
+    int status = begin_turn(&job, &(turn_origin){0}, &turn);
+    carpool_turn_close(turn);
+    return status;
+}

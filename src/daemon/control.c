@@ -1,0 +1,89 @@
+/* Acting on a job from outside: its settings, and putting it to sleep or waking it. */
+#include "base/error.h"
+#include "daemon/orders.h"
+#include "daemon/queue.h"
+
+int serve_set(exchange *exchange) {
+    const daemon_request *request = &exchange->request;
+    state *state = exchange->tenant->state;
+    job *job = NULL;
+    pool *pool = NULL;
+    int status = job_find(exchange->tenant, request->name, &job);
+    if (status == 0 && *request->device)
+        status = ledger_find_pool(&state->ledger, request->device, &pool);
+    if (status == 0 && request->kind > QUOTA_BILLIONTHS)
+        status = fail(EINVAL, "the quota has an unknown unit");
+    if (status != 0)
+        return status;
+    if (request->flags & FLAG_PRIORITY)
+        job->priority = request->priority;
+    if (request->kind != QUOTA_UNSET)
+        account_set_quota(job->payers.job, pool, (quota){request->kind, request->size});
+    tenant *each = NULL;
+    LIST_FOREACH(each, &job->tenants, job_link) /* or spares would be reused past a lower quota */
+        order_trim(each, clock_now());
+    state->configured_jobs += !job->configured;
+    job->configured = true;
+    queue_notice_all(state);
+    return 0;
+}
+
+static bool has_work(const tenant_group *group, order_kind kind) {
+    const tenant_hold *hold = NULL;
+    LIST_FOREACH(hold, &group->holds, link)
+        if (hold_can_sleep(hold) && hold->asleep == (kind == ORDER_WAKE))
+            return true;
+    return group->order.taken;
+}
+
+/* Gives 0 once the group has obeyed. A group that slept and has woken for a turn since then has. */
+static int command_group(tenant_group *group, order_kind kind, instant since, instant now) {
+    bool obeyed = group_has_obeyed(group, kind, since);
+    if (obeyed && group->refusal)
+        return fail(group->refusal == EAGAIN || group->refusal == EINPROGRESS ? EIO
+                                                                              : group->refusal,
+                    "pid %d %s", group->tenant->who.pid, group->reason);
+    if (obeyed || (kind == ORDER_SLEEP && group->slept_at >= since) || !has_work(group, kind))
+        return 0;
+    title title = title_of(group->tenant, group);
+    if (!LIST_EMPTY(&group->turns))
+        return fail(EINPROGRESS, "%s is in its turn", title.text);
+    order_group(group, kind, now);
+    return group->order.taken ? fail(EINPROGRESS, "%s has not finished", title.text)
+                              : fail(EINPROGRESS, "%s does not answer; is it stopped?", title.text);
+}
+
+static int command_job(const job *job, order_kind kind, instant since, instant now) {
+    bool takes_turns = false;
+    int status = 0;
+    const tenant *tenant = NULL;
+    tenant_group *group = NULL;
+    LIST_FOREACH(tenant, &job->tenants, job_link) {
+        takes_turns |= tenant->has_taken_turns;
+        LIST_FOREACH(group, &tenant->groups, link) {
+            int result = group->takes_turns ? command_group(group, kind, since, now) : 0;
+            if (result < 0 && result != -EINPROGRESS)
+                return result;
+            status = result ? result : status;
+        }
+    }
+    return takes_turns ? status
+                       : fail(ENOTSUP, "it has never taken a turn, so it could be using its memory "
+                                       "at any time");
+}
+
+int serve_command(exchange *exchange) {
+    order_kind kind = exchange->request.kind;
+    if (kind != ORDER_SLEEP && kind != ORDER_WAKE)
+        return fail(EINVAL, "a job can be told to sleep or to wake");
+    job *job = NULL;
+    int status = job_find(exchange->tenant, exchange->request.name, &job);
+    if (status != 0)
+        return status;
+    instant now = clock_now();
+    claim claim;
+    claim_begin(exchange, &claim, now);
+    claim.sleeps_job = kind == ORDER_SLEEP ? (uintptr_t)job : 0;
+    status = command_job(job, kind, claim.since, now);
+    return status == -EINPROGRESS ? queue_wait(exchange, &claim, NULL) : status;
+}

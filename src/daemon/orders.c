@@ -1,0 +1,95 @@
+#include "daemon/orders.h"
+
+#include "base/error.h"
+#include "base/fork.h"
+#include "base/text.h"
+#include "daemon/queue.h"
+#include "device/host.h"
+
+#define TIME_TO_TAKE SECOND
+#define TIME_TO_OBEY (20 * SECOND)
+
+static bool stands(const order *order, instant now) {
+    return order->kind && (order->taken || now - order->repeated < SILENCE);
+}
+
+static void give(tenant *tenant, order *order, order_kind kind, instant now) {
+    if (!stands(order, now) || (order->kind != kind && !order->taken)) {
+        *order = (struct order){.kind = kind, .given = now};
+        if (tenant->bell >= 0)
+            socket_send(tenant->bell, "", 1, NULL); /* if it is full, it has been rung */
+    }
+    order->repeated = now;
+}
+
+void order_trim(tenant *tenant, instant now) {
+    give(tenant, &tenant->trim, ORDER_TRIM, now);
+}
+
+void order_group(tenant_group *group, order_kind kind, instant now) {
+    give(group->tenant, &group->order, kind, now);
+}
+
+bool order_is_overdue(const order *order, instant now) {
+    return stands(order, now) && now - order->given > (order->taken ? TIME_TO_OBEY : TIME_TO_TAKE);
+}
+
+bool group_has_obeyed(const tenant_group *group, order_kind kind, instant since) {
+    return group->obeyed == kind && group->obeyed_at >= since;
+}
+
+int serve_listen(exchange *exchange) {
+    tenant *tenant = exchange->tenant;
+    fd_list *fds = &exchange->request_fds;
+    if (fds->count != 2)
+        return fail(EINVAL, "listening takes a socket and a page");
+    if (tenant->spares) /* it did not hear the first answer */
+        return 0;
+    void *page = NULL;
+    int status = host_map_part(fds->fds[1], 0, sizeof(spare_page), CARPOOL_READ, &page);
+    if (status < 0)
+        return fail_while(status, "in the daemon");
+    tenant->spares = page;
+    tenant->bell = fd_list_take(fds);
+    return 0;
+}
+
+static bool take(exchange *exchange, order *order, instant now) {
+    if (!stands(order, now) || order->taken)
+        return false;
+    order->taken = true;
+    exchange->reply.kind = order->kind;
+    return true;
+}
+
+int serve_next_order(exchange *exchange) {
+    instant now = clock_now();
+    if (take(exchange, &exchange->tenant->trim, now))
+        return 0;
+    tenant_group *each = LIST_FIRST(&exchange->tenant->groups);
+    while (each && !take(exchange, &each->order, now))
+        each = LIST_NEXT(each, link);
+    exchange->reply.group = each ? each->id : 0;
+    return 0;
+}
+
+int serve_report(exchange *exchange) {
+    const daemon_request *request = &exchange->request;
+    tenant_group *group = exchange->group;
+    order *order = request->kind == ORDER_TRIM ? &exchange->tenant->trim : &group->order;
+    /* A turn overtakes an order. A wake is itself a turn, so its report always counts. */
+    bool counts = (order->taken && order->kind == request->kind) || request->kind == ORDER_WAKE;
+    if (order->taken && order->kind == request->kind)
+        *order = (struct order){0};
+    if (counts && request->kind != ORDER_TRIM) {
+        group->obeyed = request->kind;
+        group->obeyed_at = clock_now();
+        group->refusal = (int)(request->mode % 4096);
+        if (request->kind == ORDER_SLEEP && !group->refusal)
+            group->slept_at = group->obeyed_at;
+        text_copy(group->reason, sizeof group->reason, request->name);
+        text_make_printable(group->reason);
+    }
+    queue_notice_change(exchange->tenant->state);
+    return 0;
+}

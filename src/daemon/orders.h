@@ -1,0 +1,15 @@
+/* Telling tenants to give memory back, or to wake. The daemon rings a tenant's bell; the tenant
+ * fetches its orders, and reports on each. Whoever wants an order obeyed repeats it, so nothing
+ * need be taken back when they give up. */
+#pragma once
+
+#include "daemon/tenant.h"
+
+void order_trim(tenant *tenant, instant now);
+void order_group(tenant_group *group, order_kind kind, instant now);
+
+/* Whether it is so late that others should be asked instead. */
+bool order_is_overdue(const order *order, instant now);
+
+/* Whether the group has reported on such an order since `since`, and has not woken after that. */
+bool group_has_obeyed(const tenant_group *group, order_kind kind, instant since);

@@ -1,0 +1,111 @@
+/* Wording a refusal: the numbers, who holds the memory, and why they keep it. */
+#include "base/error.h"
+#include "base/text.h"
+#include "daemon/orders.h"
+#include "daemon/room.h"
+
+#include <string.h>
+
+#define HOLDERS_NAMED 3
+
+typedef struct holder {
+    uint64_t bytes;
+    title title;
+} holder;
+
+typedef struct ranking {
+    const limit *limit;
+    const credentials *asker;
+    holder holders[HOLDERS_NAMED]; /* the largest first */
+} ranking;
+
+/* Gives the title to fill in, or NULL if it is not among the largest. */
+static title *rank(ranking *ranking, uint64_t bytes) {
+    for (size_t i = 0; i < HOLDERS_NAMED; i++) {
+        holder *place = &ranking->holders[i];
+        if (bytes > place->bytes) {
+            memmove(place + 1, place, (HOLDERS_NAMED - 1 - i) * sizeof *place);
+            place->bytes = bytes;
+            return &place->title;
+        }
+    }
+    return NULL;
+}
+
+static void rank_segment(const name_entry *entry, void *context) {
+    ranking *ranking = context;
+    size_t index = ranking->limit->pool->index;
+    const segment *segment = index < entry->segment_count ? &entry->segments[index] : NULL;
+    if (!segment || !limit_covers(ranking->limit, segment->extent))
+        return;
+    title *title = rank(ranking, segment->extent->bytes);
+    if (title && may_access(ranking->asker, segment, false)) {
+        text_format(title->text, sizeof title->text, "the segment \"%.60s\"", entry->name);
+        text_make_printable(title->text);
+    } else if (title) {
+        text_format(title->text, sizeof title->text, "a segment of uid %u", segment->owner);
+    }
+}
+
+static uint64_t bytes_held(const tenant_group *group, const limit *limit, bool with_names) {
+    uint64_t bytes = 0;
+    const tenant_hold *hold = NULL;
+    LIST_FOREACH(hold, &group->holds, link)
+        if (!hold->asleep && limit_covers(limit, hold->extent) &&
+            (with_names || !hold->extent->named))
+            bytes += hold->extent->bytes;
+    return bytes;
+}
+
+static void append_holders(char *text, size_t capacity, const claim *claim, const limit *limit) {
+    const state *state = claim->group->tenant->state;
+    ranking ranking = {.limit = limit, .asker = &claim->group->tenant->who};
+    names_walk(&state->names, rank_segment, &ranking);
+    const tenant *each = NULL;
+    const tenant_group *group = NULL;
+    TAILQ_FOREACH(each, &state->tenants, link) {
+        LIST_FOREACH(group, &each->groups, link) {
+            title *title = rank(&ranking, bytes_held(group, limit, false));
+            if (title)
+                *title = title_of(each, group);
+        }
+    }
+    for (size_t i = 0; i < HOLDERS_NAMED && ranking.holders[i].bytes; i++)
+        text_append(text, capacity, "%s %s with %s",
+                    i ? "," : "; the largest holders:", ranking.holders[i].title.text,
+                    size_format(ranking.holders[i].bytes).text);
+}
+
+static void append_obstacle(char *text, size_t capacity, const claim *claim, const limit *limit) {
+    const tenant_group *each = NULL, *stuck = NULL;
+    LIST_FOREACH(each, &claim->group->tenant->state->turn_takers, taker_link) {
+        if (each == claim->group || !bytes_held(each, limit, true))
+            continue;
+        if (group_has_obeyed(each, ORDER_SLEEP, claim->since) && each->refusal) {
+            text_append(text, capacity, "; pid %d %s", each->tenant->who.pid, each->reason);
+            return;
+        }
+        stuck = each->stuck ? each : stuck;
+    }
+    if (stuck && limit->lack <= limit->used)
+        text_append(text, capacity, "; the turn of %s cannot end while this waits",
+                    title_of(stuck->tenant, stuck).text);
+}
+
+int refuse(const claim *claim, const limit *limit) {
+    const job *job = claim->group->tenant->job;
+    char text[sizeof((daemon_reply *)NULL)->text];
+    text_format(text, sizeof text, "%s free of ",
+                size_format(limit->capacity - MIN(limit->used, limit->capacity)).text);
+    if (limit->account == job->payers.job)
+        text_append(text, sizeof text, "the job's quota of ");
+    else if (limit->account)
+        text_append(text, sizeof text, "uid %u's quota of ", job->uid);
+    text_append(text, sizeof text, "%s, and %s is needed", size_format(limit->capacity).text,
+                size_format(claim->need[limit->pool->index]).text);
+    append_obstacle(text, sizeof text, claim, limit);
+    append_holders(text, sizeof text, claim, limit);
+    text_append(text, sizeof text, "; see 'carpool ps' and 'carpool ls'");
+    text_make_printable(text); /* it may have been cut inside a character */
+    return fail(ENOMEM, "%s", text);
+}

@@ -1,0 +1,54 @@
+/* Serving requests. */
+#pragma once
+
+#include "base/socket.h"
+#include "daemon/tenant.h"
+
+/* One request being served. */
+typedef struct exchange {
+    tenant *tenant;
+    tenant_group *group; /* the one that the request names */
+    daemon_request request;
+    fd_list request_fds;
+    daemon_reply reply;
+    fd_list reply_fds;
+} exchange;
+
+/* Checks the request, carries it out and fills in the reply. A refusal grants nothing. */
+void request_serve(exchange *exchange);
+
+/* listing.c */
+int serve_devices(exchange *exchange);
+int serve_tenants(exchange *exchange);
+int serve_segments(exchange *exchange);
+
+/* memory.c. Those that take the request's hold find it already made, or looked up. */
+int serve_alloc(exchange *exchange, tenant_hold *hold);
+int serve_open(exchange *exchange, tenant_hold *hold);
+int serve_reserve(exchange *exchange, tenant_hold *hold);
+int serve_publish(exchange *exchange, tenant_hold *hold);
+int serve_abandon(exchange *exchange, tenant_hold *hold);
+int serve_remove(exchange *exchange);
+/* Puts a hold's kind, device and extent in the reply; the second, a handle too. */
+void reply_describe(exchange *exchange, const tenant_hold *hold);
+int reply_with_handle(exchange *exchange, const tenant_hold *hold, bool writable);
+
+/* declare.c */
+int serve_declare(exchange *exchange, tenant_hold *hold);
+
+/* residency.c */
+int serve_sleep(exchange *exchange);
+int serve_wake(exchange *exchange);
+int serve_turn(exchange *exchange, tenant_hold *hold);
+int serve_fetch(exchange *exchange, tenant_hold *hold);
+int serve_copy(exchange *exchange, tenant_hold *hold);
+int serve_filled(exchange *exchange, tenant_hold *hold);
+
+/* orders.c */
+int serve_listen(exchange *exchange);
+int serve_next_order(exchange *exchange);
+int serve_report(exchange *exchange);
+
+/* control.c */
+int serve_set(exchange *exchange);
+int serve_command(exchange *exchange);

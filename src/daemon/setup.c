@@ -1,0 +1,98 @@
+/* The daemon's state at its start and its end. */
+#include "base/error.h"
+#include "base/file.h"
+#include "base/text.h"
+#include "daemon/tenant.h"
+
+#include <fcntl.h>
+#include <string.h>
+#include <unistd.h>
+
+static bool names_accelerator(const size_rule *rules, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (*rules[i].device && strcmp(rules[i].device, host_device.name) != 0)
+            return true;
+    return false;
+}
+
+static int size_pool(ledger *ledger, const size_rule *rule, bool reserve) {
+    pool *pool = NULL;
+    int status = ledger_find_pool(ledger, rule->device, &pool);
+    if (status != 0)
+        return status;
+    pool->capacity = account_quota(&(account){.each = rule->size}, pool);
+    pool->reserves = reserve;
+    if (pool->capacity > pool->facts.total)
+        return fail(EINVAL, "a pool of %s is larger than %s, which has %s",
+                    size_format(pool->capacity).text, pool->facts.name,
+                    size_format(pool->facts.total).text);
+    return 0;
+}
+
+/* Host memory is reserved only where its pool was given a size: the default is most of the
+ * machine. */
+static int apply_options(ledger *ledger, const daemon_options *options) {
+    int status = 0;
+    if (options->reserve || names_accelerator(options->pools, options->pool_count) ||
+        names_accelerator(options->quotas, options->quota_count))
+        status = survey_start(&ledger->survey);
+    while (ledger->survey.pid && !ledger->survey.done)
+        ledger_read_survey(ledger);
+    for (size_t i = 0; i < ledger->pool_count; i++)
+        ledger->pools[i].reserves = options->reserve && !ledger->pools[i].facts.on_host;
+    for (size_t i = 0; i < options->pool_count && status == 0; i++)
+        status = size_pool(ledger, &options->pools[i], options->reserve);
+    pool *named = NULL;
+    for (size_t i = 0; i < options->quota_count && status == 0; i++)
+        if (*options->quotas[i].device)
+            status = ledger_find_pool(ledger, options->quotas[i].device, &named);
+    return status;
+}
+
+int state_set_up(state *state, const daemon_options *options) {
+    state->options = options;
+    state->names.ledger = &state->ledger;
+    TAILQ_INIT(&state->tenants);
+    TAILQ_INIT(&state->waiters);
+    finding host;
+    survey_host(&host);
+    ledger_add_pool(&state->ledger, &host);
+    if (pipe2(state->exit_pipe, O_CLOEXEC))
+        return fail_errno("cannot make a pipe");
+    int status = random_fill(&state->incarnation, sizeof state->incarnation);
+    state->ledger.last_id = state->incarnation;
+    return status < 0 ? status : apply_options(&state->ledger, options);
+}
+
+static int reserve_pool(pool *pool) {
+    int status = 0;
+    if (pool->capacity > pool->facts.available)
+        status = fail(ENOMEM, "only %s is free", size_format(pool->facts.available).text);
+    while (status == 0 && ballast_is_short(pool))
+        status = ballast_add_piece(pool);
+    return status < 0 ? fail_while(status, "cannot reserve %s on %s",
+                                   size_format(pool->capacity).text, pool->facts.name)
+                      : 0;
+}
+
+int state_reserve(state *state) {
+    int status = 0;
+    bool any = false;
+    for (size_t i = 0; i < state->ledger.pool_count && status == 0; i++) {
+        pool *pool = &state->ledger.pools[i];
+        any |= pool->reserves;
+        status = pool->reserves ? reserve_pool(pool) : 0;
+    }
+    if (state->options->reserve && !any)
+        return fail(EINVAL, "there is no card to reserve; for host memory, add --pool host=SIZE");
+    return status;
+}
+
+void state_clear(state *state) {
+    names_clear(&state->names);
+    users_clear(state);
+    for (size_t i = 0; i < state->ledger.pool_count; i++)
+        ballast_clear(&state->ledger.pools[i]);
+    survey_clear(&state->ledger.survey);
+    /* The exit pipe closes with the process. */
+}

@@ -1,0 +1,77 @@
+/* What an accelerator's vendor supplies: thin wrappers over its calls, which word their failures.
+ * accelerator.c builds the table of operations from them. */
+#pragma once
+
+#include "device/device.h"
+
+/* Per device, for the life of the process. */
+typedef struct driver_session {
+    int handle;                  /* the driver's own number for the device */
+    bool rdma;                   /* network cards can reach its extents */
+    _Atomic(void *) context;     /* release and acquire, so that its creation is seen */
+    _Atomic(void *) idle_stream; /* likewise */
+} driver_session;
+
+/* The thread's state in the driver, to be put back. */
+typedef struct driver_visit {
+    void *context;
+    int device;
+    unsigned capture_mode;
+} driver_visit;
+
+typedef struct driver {
+    /* These four are called without entering, so that a daemon need not hold a context. */
+    int (*create)(const device *, uint64_t size, extent_handle *extent);
+    int (*export)(const device *, extent_handle *extent, int32_t importer, extent_handle *copy);
+    void (*release)(const device *, const extent_handle *extent);
+    int (*enter)(const device *, driver_visit *visit);
+
+    void (*leave)(driver_visit *visit);
+    int (*measure)(uint64_t *total, uint64_t *available);
+    int (*identify)(int32_t *importer); /* may be NULL */
+    int (*import)(const device *, extent_handle *extent);
+    int (*reserve)(const device *, uint64_t size, void **address);
+    void (*unreserve)(void *address, uint64_t size);
+    int (*map)(uint64_t native, void *address, uint64_t size);
+    int (*protect)(const device *, void *address, uint64_t size, bool writable);
+    void (*unmap)(void *address, uint64_t size);
+    int (*drain)(void);
+
+    /* Streams that do not wait for the program's own. */
+    int (*stream_create)(void **stream);
+    void (*stream_destroy)(void *stream);
+    int (*stream_wait)(void *stream);
+    int (*zero)(void *address, uint64_t size, void *stream);
+    int (*copy)(void *to, const void *from, uint64_t size, void *stream);
+
+    int (*pinned_alloc)(uint64_t size, void **address);
+    void (*pinned_free)(void *address);
+    /* May leave the device address to locate(). */
+    int (*expose)(void *address, uint64_t size, bool read_only, void **device_address);
+    int (*locate)(void *address, void **device_address);
+    void (*conceal)(void *address);
+} driver;
+
+extern const device_operations accelerator_operations;
+
+int driver_session_create(device *device, int handle);
+
+/* Fills mapped device memory through pinned pieces, so that filling and copying overlap. */
+int staging_upload(const device *device, void *address, uint64_t size, const filler *filler);
+
+/* Opens the first of these libraries that is already loaded, or else the first that loads, and
+ * finds every symbol. Both lists end with NULL; `table` has a function pointer for each symbol. */
+int driver_open(const char *const *libraries, const char *const *symbols, void *table);
+
+/* For lists of entry points, each X(result, name, parameters). */
+#define DRIVER_MEMBER(result, name, parameters) result(*name) parameters; // NOLINT: a declarator
+#define DRIVER_SYMBOL(result, name, parameters) #name,
+
+/* Initialises a driver from a vendor's file, which names each function as its member. */
+#define DRIVER_FUNCTIONS                                                                           \
+    .create = create, .export = export, .release = release, .enter = enter, .leave = leave,        \
+    .measure = measure, .import = import, .reserve = reserve, .unreserve = unreserve, .map = map,  \
+    .protect = protect, .unmap = unmap, .drain = drain, .stream_create = stream_create,            \
+    .stream_destroy = stream_destroy, .stream_wait = stream_wait, .zero = zero, .copy = copy,      \
+    .pinned_alloc = pinned_alloc, .pinned_free = pinned_free, .expose = expose, .locate = locate,  \
+    .conceal = conceal

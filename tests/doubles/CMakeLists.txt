@@ -1,0 +1,35 @@
+# Test doubles of the vendors' drivers, and the check of our declarations. They are never installed.
+# The CUDA and HIP headers are those in PyTorch's own dependencies.
+cmake_minimum_required(VERSION 3.21)
+if(NOT PROJECT_NAME)
+  project(doubles C)
+  add_compile_options(-O2 -Wall -Wextra -Werror)
+  add_compile_definitions(_GNU_SOURCE)
+  include_directories(../../src)
+endif()
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+find_path(cuda_headers cuda.h HINTS ${Python_SITEARCH}/nvidia/cu13/include)
+find_path(hip_headers hip/hip_runtime_api.h HINTS ${Python_SITEARCH}/triton/backends/amd/include)
+find_path(opencl_headers CL/cl.h)
+if(NOT (cuda_headers AND hip_headers AND opencl_headers))
+  message(FATAL_ERROR "The vendors' headers are missing; scripts/test installs them.")
+endif()
+include_directories(SYSTEM ${cuda_headers} ${hip_headers})
+add_compile_definitions(__HIP_PLATFORM_AMD__ CL_TARGET_OPENCL_VERSION=300)
+
+add_library(declarations OBJECT declarations.c)
+
+add_library(card STATIC card.c extents.c streams.c)
+set_target_properties(card PROPERTIES POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
+
+function(add_double source name suffix)
+  add_library(double_${source} MODULE ${source}.c)
+  target_link_libraries(double_${source} PRIVATE card)
+  set_target_properties(double_${source} PROPERTIES OUTPUT_NAME ${name} SUFFIX ${suffix}
+                        LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/doubles)
+endfunction()
+
+add_double(cuda cuda .so.1)
+add_double(hip amdhip64 .so)
+add_double(ascend ascendcl .so)

@@ -1,0 +1,98 @@
+/* A simulated pair of cards, under each double of a driver.
+ *
+ * - Memory is files in $CARPOOL_DOUBLE_FOLDER. It counts against the card until its last handle, fd
+ *   and mapping have gone, in whichever process. It starts as rubbish.
+ * - A device address is mapped to nothing, so a touch from the host is a segmentation fault.
+ * - Work on a stream runs only when something waits for it.
+ * - A call that the vendors' documents forbid fails, and is written to the file "violations".
+ * - The file "fuse" counts calls down, across processes, and the one that finds it at 1 fails. */
+#pragma once
+
+#include "base/util.h"
+
+#include <sys/types.h>
+
+#define CARDS 2
+#define CARD_SIZE (512 * MIB)
+#define CARD_PAGE (2 * MIB)
+#define CARD_RUBBISH 0xa5 /* memory is stored exclusive-ored with this */
+
+typedef enum verdict {
+    CARD_OK,
+    CARD_FORBIDDEN,
+    CARD_NO_MEMORY,
+    CARD_FAULT,
+    CARD_NOT_STARTED,
+    CARD_NO_CONTEXT,
+} verdict;
+
+/* The start of a file. */
+typedef struct card_label {
+    int card;
+    uint64_t size, token;
+    pid_t creator;
+    bool exported;
+    int allowed_count;
+    int32_t allowed[512];
+} card_label;
+
+typedef struct card_extent {
+    LIST_ENTRY(card_extent) link;
+    int fd;
+    card_label *label;
+    bool imported;
+} card_extent;
+
+typedef struct card_stream card_stream;
+
+/* `visible` is the variable that hides and reorders cards. */
+verdict card_start(const char *kind, const char *visible);
+verdict card_count(int *count);
+verdict card_identify(int ordinal, char uuid[16]);
+
+/* Every call but those that clean up may be made to fail. */
+verdict card_begin(bool may_fail);
+verdict card_end(verdict result);
+#define CARD_CALL(expression) (card_begin(true) ?: card_end(expression))
+#define CARD_CLEAN_UP(expression) (card_begin(false) ?: card_end(expression))
+verdict card_violation(const char *rule);
+#define REQUIRE(condition, expression) ((condition) ? (expression) : card_violation(#condition))
+
+/* Whole calls. The first waits for a stream, or if that is NULL for the card. */
+verdict card_wait(card_stream *stream, int ordinal);
+verdict card_measure(int ordinal, size_t *available, size_t *total);
+
+/* The rest are called between card_begin() and card_end(). */
+int card_at(int ordinal); /* -1 if there is none */
+void card_path(char *path, size_t capacity, const char *name);
+const char *card_kind(void);
+
+verdict card_create(int ordinal, uint64_t size, card_extent **extent);
+verdict card_export_fd(card_extent *extent, int *fd);
+verdict card_import_fd(int fd, card_extent **extent);
+verdict card_export_token(card_extent *extent, uint64_t *token);
+verdict card_allow(uint64_t token, int32_t importer);
+verdict card_import_token(uint64_t token, int32_t importer, card_extent **extent);
+bool card_is_mapped(const card_extent *extent);
+bool card_has(const card_extent *extent);
+verdict card_release(card_extent *extent);
+
+verdict card_reserve(uint64_t size, void **address);
+verdict card_unreserve(void *address, uint64_t size); /* in these a size of 0 is not checked */
+verdict card_map(void *address, uint64_t size, const card_extent *extent, unsigned access);
+verdict card_protect(void *address, uint64_t size, int ordinal, unsigned access);
+verdict card_unmap(void *address, uint64_t size);
+
+verdict card_pin_new(uint64_t size, void **address);
+verdict card_pin(void *address, uint64_t size, bool read_only, bool own_address);
+verdict card_locate(void *address, void **device_address);
+verdict card_unpin(void *address, bool is_new);
+
+verdict card_stream_create(int ordinal, card_stream **stream);
+verdict card_stream_destroy(card_stream *stream);
+
+/* A NULL source stands for `value`. */
+verdict card_queue(card_stream *stream, void *to, const void *from, int value, uint64_t size);
+
+/* Between the files of the simulation. */
+extern int card_objects; /* handles, reservations and pins that this process has */

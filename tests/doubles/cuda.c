@@ -1,0 +1,225 @@
+/* A double of libcuda.so.1, compiled against the real header. With CARPOOL_DOUBLE_STRICT set, every
+ * call needs a context. */
+#include "card.h"
+
+#include <cuda.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define DEPTH 8
+#define DEVICE_BASE 40 /* a CUdevice is not promised to be the ordinal */
+
+static char contexts[CARDS];
+static _Thread_local int stack[DEPTH], depth;
+static _Thread_local CUstreamCaptureMode capture_mode;
+
+static CUresult code(verdict result) {
+    static const CUresult codes[] = {
+        CUDA_SUCCESS,       CUDA_ERROR_INVALID_VALUE,   CUDA_ERROR_OUT_OF_MEMORY,
+        CUDA_ERROR_UNKNOWN, CUDA_ERROR_NOT_INITIALIZED, CUDA_ERROR_INVALID_CONTEXT};
+    return codes[result];
+}
+
+#define CURRENT stack[depth - 1]
+#define IN_CONTEXT(call) code(REQUIRE(depth > 0, call))
+#define ANYWHERE(call) code(depth || !getenv("CARPOOL_DOUBLE_STRICT") ? (call) : CARD_NO_CONTEXT)
+
+CUresult cuInit(unsigned flags) {
+    int count = 0;
+    verdict result = REQUIRE(flags == 0, card_start("cuda", "CUDA_VISIBLE_DEVICES"));
+    card_count(&count);
+    return result || count ? code(result) : CUDA_ERROR_NO_DEVICE;
+}
+
+CUresult cuGetErrorString(CUresult error, const char **text) {
+    *text = error == CUDA_ERROR_OUT_OF_MEMORY ? "out of memory"
+            : error == CUDA_ERROR_NO_DEVICE   ? "no CUDA-capable device is detected"
+                                              : "the double refuses";
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetCount(int *count) {
+    return code(card_count(count));
+}
+
+CUresult cuDeviceGet(CUdevice *device, int ordinal) {
+    *device = DEVICE_BASE + ordinal;
+    return code(REQUIRE(card_at(ordinal) >= 0, CARD_OK));
+}
+
+CUresult cuDeviceGetName(char *name, int capacity, CUdevice device) {
+    snprintf(name, (size_t)capacity, "Double %d", card_at(device - DEVICE_BASE));
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) {
+    return code(card_identify(device - DEVICE_BASE, uuid->bytes));
+}
+
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    *value = attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED ||
+             attribute == CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
+    return code(REQUIRE(card_at(device - DEVICE_BASE) >= 0, CARD_OK));
+}
+
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    int ordinal = device - DEVICE_BASE;
+    *context = (CUcontext)(contexts + ordinal);
+    return code(CARD_CLEAN_UP(REQUIRE(card_at(ordinal) >= 0, CARD_OK)));
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+    verdict result = CARD_CLEAN_UP(REQUIRE(depth < DEPTH, CARD_OK));
+    if (!result)
+        stack[depth++] = (int)((char *)context - contexts);
+    return code(result);
+}
+
+CUresult cuCtxPopCurrent(CUcontext *context) {
+    if (depth > 0)
+        *context = (CUcontext)(contexts + stack[--depth]);
+    else
+        card_violation("there is a context to pop");
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext *context) {
+    *context = depth ? (CUcontext)(contexts + CURRENT) : NULL;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSynchronize(void) {
+    return IN_CONTEXT(card_wait(NULL, CURRENT));
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    CUstreamCaptureMode before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemGetInfo(size_t *available, size_t *total) {
+    return IN_CONTEXT(card_measure(CURRENT, available, total));
+}
+
+static bool is_shareable(const CUmemAllocationProp *properties) {
+    return properties->type == CU_MEM_ALLOCATION_TYPE_PINNED &&
+           properties->requestedHandleTypes == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR &&
+           properties->location.type == CU_MEM_LOCATION_TYPE_DEVICE &&
+           !properties->win32HandleMetaData && !properties->allocFlags.gpuDirectRDMACapable;
+}
+
+CUresult cuMemGetAllocationGranularity(size_t *granularity, const CUmemAllocationProp *properties,
+                                       CUmemAllocationGranularity_flags option) {
+    (void)option;
+    *granularity = CARD_PAGE;
+    return code(REQUIRE(is_shareable(properties), CARD_OK));
+}
+
+CUresult cuMemCreate(CUmemGenericAllocationHandle *handle, size_t size,
+                     const CUmemAllocationProp *properties, unsigned long long flags) {
+    card_extent *extent = NULL;
+    CUresult result = ANYWHERE(CARD_CALL(REQUIRE(
+        is_shareable(properties) && !flags, card_create(properties->location.id, size, &extent))));
+    *handle = (uintptr_t)extent;
+    return result;
+}
+
+CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
+    return ANYWHERE(CARD_CLEAN_UP(card_release(as_pointer(handle))));
+}
+
+CUresult cuMemExportToShareableHandle(void *fd, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType type, unsigned long long flags) {
+    return ANYWHERE(CARD_CALL(REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && !flags,
+                                      card_export_fd(as_pointer(handle), fd))));
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle, void *fd,
+                                        CUmemAllocationHandleType type) {
+    card_extent *extent = NULL;
+    CUresult result = IN_CONTEXT(CARD_CALL(REQUIRE(type == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR,
+                                                   card_import_fd((int)(uintptr_t)fd, &extent))));
+    *handle = (uintptr_t)extent;
+    return result;
+}
+
+CUresult cuMemAddressReserve(CUdeviceptr *pointer, size_t size, size_t alignment, CUdeviceptr hint,
+                             unsigned long long flags) {
+    (void)hint;
+    void *address = NULL;
+    CUresult result = IN_CONTEXT(
+        CARD_CALL(REQUIRE(!(alignment & (alignment - 1)) && !flags, card_reserve(size, &address))));
+    *pointer = (uintptr_t)address;
+    return result;
+}
+
+CUresult cuMemAddressFree(CUdeviceptr pointer, size_t size) {
+    return IN_CONTEXT(CARD_CLEAN_UP(REQUIRE(size, card_unreserve(as_pointer(pointer), size))));
+}
+
+CUresult cuMemMap(CUdeviceptr pointer, size_t size, size_t offset,
+                  CUmemGenericAllocationHandle handle, unsigned long long flags) {
+    return IN_CONTEXT(CARD_CALL(
+        REQUIRE(!offset && !flags, card_map(as_pointer(pointer), size, as_pointer(handle), 0))));
+}
+
+CUresult cuMemUnmap(CUdeviceptr pointer, size_t size) {
+    return IN_CONTEXT(CARD_CLEAN_UP(REQUIRE(size, card_unmap(as_pointer(pointer), size))));
+}
+
+CUresult cuMemSetAccess(CUdeviceptr pointer, size_t size, const CUmemAccessDesc *access,
+                        size_t count) {
+    return IN_CONTEXT(CARD_CALL(
+        REQUIRE(count == 1 && access->location.type == CU_MEM_LOCATION_TYPE_DEVICE,
+                card_protect(as_pointer(pointer), size, access->location.id, access->flags))));
+}
+
+CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
+    return IN_CONTEXT(CARD_CALL(REQUIRE(flags == CU_STREAM_NON_BLOCKING,
+                                        card_stream_create(CURRENT, (card_stream **)stream))));
+}
+
+CUresult cuStreamDestroy(CUstream stream) {
+    return IN_CONTEXT(CARD_CLEAN_UP(card_stream_destroy((card_stream *)stream)));
+}
+
+CUresult cuStreamSynchronize(CUstream stream) {
+    return IN_CONTEXT(REQUIRE(stream, card_wait((card_stream *)stream, 0)));
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstream stream) {
+    return IN_CONTEXT(
+        CARD_CALL(card_queue((card_stream *)stream, as_pointer(to), NULL, value, size)));
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
+    return IN_CONTEXT(
+        CARD_CALL(card_queue((card_stream *)stream, as_pointer(to), as_pointer(from), 0, size)));
+}
+
+CUresult cuMemHostAlloc(void **address, size_t size, unsigned flags) {
+    (void)flags;
+    return IN_CONTEXT(CARD_CALL(card_pin_new(size, address)));
+}
+
+CUresult cuMemFreeHost(void *address) {
+    return IN_CONTEXT(CARD_CLEAN_UP(card_unpin(address, true)));
+}
+
+CUresult cuMemHostRegister(void *address, size_t size, unsigned flags) {
+    return IN_CONTEXT(
+        CARD_CALL(card_pin(address, size, flags & CU_MEMHOSTREGISTER_READ_ONLY, false)));
+}
+
+CUresult cuMemHostUnregister(void *address) {
+    return IN_CONTEXT(CARD_CLEAN_UP(card_unpin(address, false)));
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr *pointer, void *address, unsigned flags) {
+    void *found = NULL;
+    CUresult result = IN_CONTEXT(CARD_CALL(REQUIRE(!flags, card_locate(address, &found))));
+    *pointer = (uintptr_t)found;
+    return result;
+}

@@ -1,0 +1,68 @@
+/* Compiles only if Carpool's declarations of the drivers agree with the vendors' headers. */
+#include "device/vendors/cuda_api.h"
+#include "device/vendors/hip_api.h"
+#include "device/vendors/opencl_api.h"
+
+#include <CL/cl.h>
+#include <cuda.h>
+#include <hip/hip_runtime_api.h>
+
+#define SAME_VALUE(ours, theirs, value) _Static_assert((long)(ours) == (long)(theirs), #theirs);
+#define SAME_SIZE(ours, theirs) _Static_assert(sizeof(ours) == sizeof(theirs), #theirs)
+#define SAME_FIELD(ours, our_field, theirs, their_field)                                           \
+    _Static_assert(offsetof(ours, our_field) == offsetof(theirs, their_field) &&                   \
+                       sizeof((ours *)0)->our_field == sizeof((theirs *)0)->their_field,           \
+                   #theirs "." #their_field)
+
+CUDA_CONSTANTS(SAME_VALUE)
+SAME_SIZE(cu_uuid, CUuuid);
+SAME_SIZE(cu_properties, CUmemAllocationProp);
+SAME_SIZE(cu_access, CUmemAccessDesc);
+SAME_FIELD(cu_properties, type, CUmemAllocationProp, type);
+SAME_FIELD(cu_properties, handle_types, CUmemAllocationProp, requestedHandleTypes);
+SAME_FIELD(cu_properties, location.type, CUmemAllocationProp, location.type);
+SAME_FIELD(cu_properties, location.id, CUmemAllocationProp, location.id);
+SAME_FIELD(cu_properties, rdma, CUmemAllocationProp, allocFlags.gpuDirectRDMACapable);
+SAME_FIELD(cu_access, location, CUmemAccessDesc, location);
+SAME_FIELD(cu_access, flags, CUmemAccessDesc, flags);
+
+HIP_CONSTANTS(SAME_VALUE)
+SAME_SIZE(hip_uuid, hipUUID);
+SAME_SIZE(hip_properties, hipMemAllocationProp);
+SAME_SIZE(hip_access, hipMemAccessDesc);
+SAME_FIELD(hip_properties, type, hipMemAllocationProp, type);
+SAME_FIELD(hip_properties, handle_type, hipMemAllocationProp, requestedHandleType);
+SAME_FIELD(hip_properties, location.type, hipMemAllocationProp, location.type);
+SAME_FIELD(hip_properties, location.id, hipMemAllocationProp, location.id);
+SAME_FIELD(hip_access, location, hipMemAccessDesc, location);
+SAME_FIELD(hip_access, flags, hipMemAccessDesc, flags);
+
+OPENCL_CONSTANTS(SAME_VALUE)
+
+/* With the structs and handles known to match, each signature must be the vendor's exactly. An enum
+ * is compatible with unsigned, so those need no renaming. */
+#define cu_uuid CUuuid
+#define cu_properties CUmemAllocationProp
+#define cu_access CUmemAccessDesc
+#define cu_context CUcontext
+#define cu_stream CUstream
+#define hip_uuid hipUUID
+#define hip_properties hipMemAllocationProp
+#define hip_access hipMemAccessDesc
+#define hip_extent hipMemGenericAllocationHandle_t
+#define hip_stream hipStream_t
+#define ocl_platform cl_platform_id
+#define ocl_device cl_device_id
+#define ocl_context cl_context
+#define ocl_queue cl_command_queue
+#define ocl_memory cl_mem
+
+/* A header that defines the name as a macro means another symbol than the one that we look up. */
+#define TEXT(name) #name
+#define SAME_CALL(result, name, parameters)                                                        \
+    _Static_assert(__builtin_types_compatible_p(__typeof__(name), result parameters), #name);      \
+    _Static_assert(sizeof #name == sizeof TEXT(name), #name " has a newer version");
+
+CUDA_CALLS(SAME_CALL)
+HIP_CALLS(SAME_CALL)
+OPENCL_CALLS(SAME_CALL)

@@ -1,0 +1,194 @@
+/* A double of libamdhip64.so, compiled against the real header. CARPOOL_DOUBLE_HIP_VERSION makes it
+ * another release, which before 7.1 takes the address of an fd. */
+#include "card.h"
+
+#include <hip/hip_runtime_api.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#define TAKES_FDS_BY_VALUE 70100000
+
+static _Thread_local int current;
+static _Thread_local hipError_t last_error;
+static _Thread_local hipStreamCaptureMode capture_mode;
+
+static hipError_t code(verdict result) {
+    static const hipError_t codes[] = {hipSuccess,      hipErrorInvalidValue,   hipErrorOutOfMemory,
+                                       hipErrorUnknown, hipErrorNotInitialized, hipErrorUnknown};
+    last_error = result ? codes[result] : last_error;
+    return codes[result];
+}
+
+static int version(void) {
+    const char *given = getenv("CARPOOL_DOUBLE_HIP_VERSION");
+    return given ? (int)strtol(given, NULL, 10) : HIP_VERSION;
+}
+
+static verdict start(void) {
+    return card_start("hip", "HIP_VISIBLE_DEVICES");
+}
+
+hipError_t hipRuntimeGetVersion(int *number) {
+    *number = version();
+    return code(start());
+}
+
+const char *hipGetErrorString(hipError_t error) {
+    return error == hipErrorOutOfMemory ? "out of memory" : "the double refuses";
+}
+
+hipError_t hipGetLastError(void) {
+    hipError_t error = last_error;
+    last_error = hipSuccess;
+    return error;
+}
+
+hipError_t hipGetDeviceCount(int *count) {
+    return code(start() ?: card_count(count));
+}
+
+hipError_t hipGetDevice(int *ordinal) {
+    *ordinal = current;
+    return code(start());
+}
+
+hipError_t hipSetDevice(int ordinal) {
+    current = ordinal;
+    return code(start() ?: REQUIRE(card_at(ordinal) >= 0, CARD_OK));
+}
+
+hipError_t hipDeviceGetName(char *name, int capacity, hipDevice_t device) {
+    snprintf(name, (size_t)capacity, "Double %d", card_at(device));
+    return hipSuccess;
+}
+
+hipError_t hipDeviceGetUuid(hipUUID *uuid, hipDevice_t device) {
+    return code(card_identify(device, uuid->bytes));
+}
+
+hipError_t hipDeviceSynchronize(void) {
+    return code(card_wait(NULL, current));
+}
+
+hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
+    hipStreamCaptureMode before = capture_mode;
+    capture_mode = *mode;
+    *mode = before;
+    return hipSuccess;
+}
+
+hipError_t hipMemGetInfo(size_t *available, size_t *total) {
+    return code(card_measure(current, available, total));
+}
+
+static bool is_shareable(const hipMemAllocationProp *properties) {
+    return properties->type == hipMemAllocationTypePinned &&
+           properties->requestedHandleType == hipMemHandleTypePosixFileDescriptor &&
+           properties->location.type == hipMemLocationTypeDevice;
+}
+
+hipError_t hipMemGetAllocationGranularity(size_t *granularity,
+                                          const hipMemAllocationProp *properties,
+                                          hipMemAllocationGranularity_flags option) {
+    (void)option;
+    *granularity = 4096;
+    return code(REQUIRE(is_shareable(properties), CARD_OK));
+}
+
+hipError_t hipMemCreate(hipMemGenericAllocationHandle_t *handle, size_t size,
+                        const hipMemAllocationProp *properties, unsigned long long flags) {
+    return code(
+        CARD_CALL(REQUIRE(is_shareable(properties) && properties->location.id == current && !flags,
+                          card_create(current, size, (card_extent **)handle))));
+}
+
+hipError_t hipMemRelease(hipMemGenericAllocationHandle_t handle) {
+    card_extent *extent = (card_extent *)handle;
+    return code(CARD_CLEAN_UP(REQUIRE(!card_is_mapped(extent), card_release(extent))));
+}
+
+hipError_t hipMemExportToShareableHandle(void *fd, hipMemGenericAllocationHandle_t handle,
+                                         hipMemAllocationHandleType type,
+                                         unsigned long long flags) {
+    return code(CARD_CALL(REQUIRE(type == hipMemHandleTypePosixFileDescriptor && !flags,
+                                  card_export_fd((card_extent *)handle, fd))));
+}
+
+hipError_t hipMemImportFromShareableHandle(hipMemGenericAllocationHandle_t *handle, void *given,
+                                           hipMemAllocationHandleType type) {
+    int fd = version() < TAKES_FDS_BY_VALUE ? *(const int *)given : (int)(uintptr_t)given;
+    return code(CARD_CALL(REQUIRE(type == hipMemHandleTypePosixFileDescriptor,
+                                  card_import_fd(fd, (card_extent **)handle))));
+}
+
+hipError_t hipMemAddressReserve(void **address, size_t size, size_t alignment, void *hint,
+                                unsigned long long flags) {
+    (void)hint;
+    return code(
+        CARD_CALL(REQUIRE(!(alignment & (alignment - 1)) && !flags, card_reserve(size, address))));
+}
+
+hipError_t hipMemAddressFree(void *address, size_t size) {
+    return code(CARD_CLEAN_UP(REQUIRE(size, card_unreserve(address, size))));
+}
+
+hipError_t hipMemMap(void *address, size_t size, size_t offset,
+                     hipMemGenericAllocationHandle_t handle, unsigned long long flags) {
+    return code(
+        CARD_CALL(REQUIRE(!offset && !flags, card_map(address, size, (card_extent *)handle, 0))));
+}
+
+hipError_t hipMemUnmap(void *address, size_t size) {
+    return code(CARD_CLEAN_UP(REQUIRE(size, card_unmap(address, size))));
+}
+
+hipError_t hipMemSetAccess(void *address, size_t size, const hipMemAccessDesc *access,
+                           size_t count) {
+    return code(
+        CARD_CALL(REQUIRE(count == 1 && access->location.type == hipMemLocationTypeDevice,
+                          card_protect(address, size, access->location.id, access->flags))));
+}
+
+hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) {
+    return code(CARD_CALL(REQUIRE(flags == hipStreamNonBlocking,
+                                  card_stream_create(current, (card_stream **)stream))));
+}
+
+hipError_t hipStreamDestroy(hipStream_t stream) {
+    return code(CARD_CLEAN_UP(card_stream_destroy((card_stream *)stream)));
+}
+
+hipError_t hipStreamSynchronize(hipStream_t stream) {
+    return code(REQUIRE(stream, card_wait((card_stream *)stream, 0)));
+}
+
+hipError_t hipMemsetAsync(void *to, int value, size_t size, hipStream_t stream) {
+    return code(CARD_CALL(card_queue((card_stream *)stream, to, NULL, value, size)));
+}
+
+hipError_t hipMemcpyAsync(void *to, const void *from, size_t size, hipMemcpyKind kind,
+                          hipStream_t stream) {
+    return code(CARD_CALL(
+        REQUIRE(kind == hipMemcpyDefault, card_queue((card_stream *)stream, to, from, 0, size))));
+}
+
+hipError_t hipHostMalloc(void **address, size_t size, unsigned flags) {
+    (void)flags;
+    return code(CARD_CALL(card_pin_new(size, address)));
+}
+
+hipError_t hipHostFree(void *address) {
+    return code(CARD_CLEAN_UP(card_unpin(address, true)));
+}
+
+hipError_t hipHostRegister(void *address, size_t size, unsigned flags) {
+    return code(CARD_CALL(card_pin(address, size, flags & hipHostRegisterReadOnly, true)));
+}
+
+hipError_t hipHostUnregister(void *address) {
+    return code(CARD_CLEAN_UP(card_unpin(address, false)));
+}
+
+hipError_t hipHostGetDevicePointer(void **device_address, void *address, unsigned flags) {
+    return code(CARD_CALL(REQUIRE(!flags, card_locate(address, device_address))));
+}
