@@ -8,6 +8,7 @@ import sys
 def main() -> None:
     command = os.path.join(os.path.dirname(__file__), "bin", "carpool")
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    os.environ.setdefault("CARPOOL_PYTHON", sys.executable)
     os.execv(command, ["carpool", *sys.argv[1:]])
 
 

@@ -49,6 +49,10 @@ int settings_socket_path(char path[PATH_MAX]) {
     return 0;
 }
 
+const char *settings_spill_folder(void) {
+    return setting_get(SETTING_SPILL_DIR) ?: "/var/tmp";
+}
+
 int settings_default_secret_path(char path[PATH_MAX]) {
     const char *configuration = absolute_variable("XDG_CONFIG_HOME");
     const char *home = absolute_variable("HOME");

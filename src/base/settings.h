@@ -10,7 +10,8 @@
     X(JOB, "processes with the same value are one job, with one priority and quota")               \
     X(SPILL_DIR, "where sleeping host memory is saved (default: /var/tmp)")                        \
     X(SECRET_FILE, "the secret that engines share (default: ~/.config/carpool/secret)")            \
-    X(TRANSPORT, "forces mapped, copy or tcp")
+    X(TRANSPORT, "forces mapped, copy or tcp")                                                     \
+    X(PYTHON, "the interpreter for 'carpool bench switch' (default: the package's)")
 
 #define SETTING_ENUMERATOR(name, help) SETTING_##name,
 typedef enum setting {
@@ -22,6 +23,8 @@ const char *setting_get(setting which);
 
 /* CARPOOL_SOCKET, or the path in this user's private folder, which is made if need be. */
 int settings_socket_path(char path[PATH_MAX]);
+
+const char *settings_spill_folder(void);
 
 /* Where the secret is kept by default. Makes the folders. */
 int settings_default_secret_path(char path[PATH_MAX]);

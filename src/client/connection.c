@@ -133,6 +133,7 @@ static int exchange(call *call, instant deadline) {
 /* Under fork_lock(). */
 static int describe_hold(hold *hold, call *call) {
     daemon_request *request = &call->request;
+    hold->declared = true;
     *request =
         (daemon_request){.operation = DAEMON_DECLARE,
                          .hold = hold->id,

@@ -35,6 +35,7 @@ typedef struct hold {
     bool released;  /* it is being destroyed, but the daemon has not been told */
     bool orphaned;  /* it stayed with the parent of this process */
     bool inherited; /* its mapping and handle pass to children */
+    bool declared;  /* to a daemon that did not grant it, and may have other limits */
     unsigned references;
 
     /* What a declaration repeats. */

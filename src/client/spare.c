@@ -101,8 +101,9 @@ hold *spare_take(const carpool_group *group, const device *device, uint64_t size
     hold *each = NULL, *best = NULL;
     fork_lock();
     TAILQ_FOREACH(each, &spares, spare_link)
-        if (each->group == group && each->device == device && each->size >= size &&
-            each->size - size <= size / 16 && (!best || each->size < best->size))
+        if (each->group == group && each->device == device && !each->declared &&
+            each->size >= size && each->size - size <= size / 16 &&
+            (!best || each->size < best->size))
             best = each;
     if (best) {
         unlist(best);

@@ -17,7 +17,6 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
-#define DEFAULT_FOLDER "/var/tmp"
 #define WRITE_STEP (64 * MIB)
 #define SLOW_TO_FREE (16 * MIB)
 
@@ -51,7 +50,7 @@ static int make_room(int fd, uint64_t size) {
 
 /* On one thread: file systems let one write into a file at a time. */
 int spill_write(const char *address, uint64_t size, int *spilled) {
-    const char *folder = setting_get(SETTING_SPILL_DIR) ?: DEFAULT_FOLDER;
+    const char *folder = settings_spill_folder();
     int fd = open_nameless(folder);
     int status = fd < 0 ? fd : make_room(fd, size);
     for (uint64_t at = 0; at < size && status == 0; at += WRITE_STEP) {

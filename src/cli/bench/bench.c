@@ -5,7 +5,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -13,11 +12,10 @@
 
 static const struct {
     const char *name;
-    int (*run)(json_t *rows);
-} suites[] = {{"blocks", suite_blocks},
-              {"small", suite_small},
-              {"attach", suite_attach},
-              {"load", suite_load}};
+    suite *run;
+} suites[] = {{"blocks", suite_blocks}, {"small", suite_small},  {"attach", suite_attach},
+              {"load", suite_load},     {"alloc", suite_alloc},  {"sleep", suite_sleep},
+              {"scale", suite_scale},   {"switch", suite_switch}};
 
 static uint64_t pattern_word(uint64_t index) {
     return (index + 1) * 0x9e3779b97f4a7c15;
@@ -42,14 +40,6 @@ const char *bench_name(void) {
     return name;
 }
 
-int ordinary_map(uint64_t size, char **address) {
-    void *mapped = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (mapped == MAP_FAILED)
-        return fail_errno("cannot map %s", size_format(size).text);
-    *address = memset(mapped, 1, size);
-    return 0;
-}
-
 static double processor_seconds(pid_t pid) {
     clockid_t clock = CLOCK_PROCESS_CPUTIME_ID;
     struct timespec used = {0};
@@ -62,16 +52,20 @@ static double processor_seconds_of(const trial *trial) {
     return processor_seconds(0) + (trial->helper ? processor_seconds(trial->helper) : 0);
 }
 
-static int measure(const trial *trial, const contender *contender, double *wall,
-                   double *processor) {
+static int measure(const trial *trial, const contender *contender, double *wall, double *processor,
+                   uint64_t *messages) {
     int status = trial->prepare ? trial->prepare(trial->context) : 0;
+    if (status == 0 && contender->prepare)
+        status = contender->prepare(trial->context);
     if (status < 0)
         return status;
     double used = processor_seconds_of(trial), repeats = MAX(trial->repeats, 1);
+    uint64_t sent = carpool_private_message_count();
     instant began = clock_now();
     status = contender->run(trial->context);
     *wall = (double)(clock_now() - began) / SECOND / repeats;
     *processor = (processor_seconds_of(trial) - used) / repeats;
+    *messages += carpool_private_message_count() - sent;
     return status < 0 ? status : trial->verify(trial->context);
 }
 
@@ -87,14 +81,15 @@ static double median(double *values, unsigned count) {
 
 int trial_run(const trial *trial, json_t *rows) {
     double wall[MAX_CONTENDERS][MAX_ROUNDS], processor[MAX_CONTENDERS][MAX_ROUNDS];
+    uint64_t messages[MAX_CONTENDERS] = {0};
     unsigned count = 0, rounds = MIN(trial->rounds, MAX_ROUNDS);
     while (count < MAX_CONTENDERS && trial->contenders[count].name)
         count++;
     for (unsigned round = 0; round < rounds; round++) {
         for (unsigned turn = 0; turn < count; turn++) {
             unsigned i = (round + turn) % count;
-            int status =
-                measure(trial, &trial->contenders[i], &wall[i][round], &processor[i][round]);
+            int status = measure(trial, &trial->contenders[i], &wall[i][round],
+                                 &processor[i][round], &messages[i]);
             if (status < 0)
                 return fail_while(status, "%s, %s", trial->work, trial->contenders[i].name);
         }
@@ -104,9 +99,13 @@ int trial_run(const trial *trial, json_t *rows) {
         double seconds = median(wall[i], rounds);
         json_t *rate = trial->bytes ? json_real((double)trial->bytes / seconds / 1e9) : json_null();
         json_t *ratio = i ? json_real(seconds / median(wall[0], rounds)) : json_null();
-        status = rows_add(rows, json_pack("{ss ss sf sf so so}", "work", trial->work, "method",
+        json_t *cpu = trial->elsewhere ? json_null() : json_real(median(processor[i], rounds));
+        json_t *sent = trial->elsewhere || i
+                           ? json_null()
+                           : json_real((double)messages[i] / rounds / MAX(trial->repeats, 1));
+        status = rows_add(rows, json_pack("{ss ss sf so so so so}", "work", trial->work, "method",
                                           trial->contenders[i].name, "seconds", seconds,
-                                          "cpu_seconds", median(processor[i], rounds),
+                                          "cpu_seconds", cpu, "messages", sent,
                                           "gigabytes_per_second", rate, "carpool_speedup", ratio));
     }
     return status;
@@ -116,7 +115,7 @@ static bool is_named(const arguments *arguments, const char *suite) {
     for (int i = 0; i < arguments->word_count; i++)
         if (strcmp(arguments->words[i], suite) == 0)
             return true;
-    return arguments->word_count == 0;
+    return arguments->word_count == 0 && strcmp(suite, "switch") != 0;
 }
 
 int command_bench(const arguments *arguments) {
@@ -125,6 +124,7 @@ int command_bench(const arguments *arguments) {
                                      {"TIME", "seconds", CELL_SECONDS},
                                      {"CPU", "cpu_seconds", CELL_SECONDS},
                                      {"GB/S", "gigabytes_per_second", CELL_DECIMAL},
+                                     {"MESSAGES", "messages", CELL_DECIMAL},
                                      {"CARPOOL X", "carpool_speedup", CELL_DECIMAL},
                                      {0}};
     for (int i = 0; i < arguments->word_count; i++) {
@@ -139,6 +139,6 @@ int command_bench(const arguments *arguments) {
     int status = 0;
     for (size_t i = 0; i < COUNT_OF(suites) && status == 0; i++)
         if (is_named(arguments, suites[i].name))
-            status = suites[i].run(rows);
+            status = suites[i].run(arguments, rows);
     return rows_print(status, rows, columns, arguments->json);
 }

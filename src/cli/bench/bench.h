@@ -12,6 +12,7 @@
 typedef struct contender {
     const char *name;
     int (*run)(void *context);
+    int (*prepare)(void *context); /* after the trial's; not timed; may be NULL */
 } contender;
 
 typedef struct trial {
@@ -19,7 +20,8 @@ typedef struct trial {
     uint64_t bytes;   /* for a rate; 0 if there is none */
     unsigned repeats; /* how often one run does the work; 0 means once */
     unsigned rounds;
-    pid_t helper; /* if not 0, its processor time counts too */
+    pid_t helper;   /* if not 0, its processor time counts too */
+    bool elsewhere; /* other processes do the work, so only the time is known */
     void *context;
     int (*prepare)(void *context);        /* not timed; may be NULL */
     int (*verify)(void *context);         /* not timed */
@@ -35,10 +37,22 @@ bool pattern_holds(const void *address, uint64_t size, uint64_t first);
 /* A segment's name that no other process uses. */
 const char *bench_name(void);
 
-/* Ordinary memory, with every page touched. */
+/* Ordinary memory: the first untouched, with this madvise(); the second with every page touched. */
+int ordinary_reserve(uint64_t size, int advice, void **address);
 int ordinary_map(uint64_t size, char **address);
 
-int suite_blocks(json_t *rows);
-int suite_small(json_t *rows);
-int suite_attach(json_t *rows);
-int suite_load(json_t *rows);
+/* Zeroed memory, straight from a device's driver. Close it even after a failure. */
+typedef struct bare_memory {
+    const device *device;
+    extent_handle extent;
+    void *address;
+    uint64_t size;
+    bool mapped;
+} bare_memory;
+
+int bare_memory_open(bare_memory *memory, const device *device, uint64_t size);
+void bare_memory_close(bare_memory *memory);
+
+typedef int suite(const arguments *arguments, json_t *rows);
+suite suite_blocks, suite_small, suite_attach, suite_load;
+suite suite_alloc, suite_sleep, suite_scale, suite_switch;

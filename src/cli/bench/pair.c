@@ -7,10 +7,10 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum order {
-    ORDER_NOTHING,
-    ORDER_FILL,
-    ORDER_VERIFY,
+enum task {
+    TASK_NOTHING,
+    TASK_FILL,
+    TASK_VERIFY,
 };
 
 static int verify(const char *memory, const uint64_t *to_ids, const uint64_t *from_ids) {
@@ -46,9 +46,9 @@ static int set_up_child(pair *pair) {
 static _Noreturn void serve_as_child(pair *pair) {
     int status = set_up_child(pair), order = 0;
     while (recv(pair->socket, &order, sizeof order, 0) > 0) {
-        if (status == 0 && order == ORDER_FILL)
+        if (status == 0 && order == TASK_FILL)
             pattern_fill(pair->memory, REGION_SIZE, 0);
-        if (status == 0 && order == ORDER_VERIFY)
+        if (status == 0 && order == TASK_VERIFY)
             status = verify(pair->memory, pair->plan->remote_ids, pair->plan->local_ids);
         error_save(&pair->plan->error);
         send(pair->socket, &status, sizeof status, MSG_NOSIGNAL);
@@ -80,7 +80,7 @@ static int start_child(pair *pair) {
     close(ends[pair->child != 0]);
     if (pair->child == 0)
         serve_as_child(pair);
-    return status < 0 ? status : give_order(pair, ORDER_NOTHING);
+    return status < 0 ? status : give_order(pair, TASK_NOTHING);
 }
 
 static int take_pool_memory(pair *pair) {
@@ -129,12 +129,12 @@ void pair_close(pair *pair) {
 
 int pair_fill_source(const pair *pair, bool write) {
     if (!write)
-        return give_order(pair, ORDER_FILL);
+        return give_order(pair, TASK_FILL);
     pattern_fill(pair->memory, REGION_SIZE, 0);
     return 0;
 }
 
 int pair_verify(const pair *pair, bool write) {
-    return write ? give_order(pair, ORDER_VERIFY)
+    return write ? give_order(pair, TASK_VERIFY)
                  : verify(pair->memory, pair->plan->local_ids, pair->plan->remote_ids);
 }

@@ -75,14 +75,15 @@ static int verify_attach(void *context) {
     return job->pages_right ? 0 : fail(EIO, "a page has the wrong contents");
 }
 
-int suite_attach(json_t *rows) {
+int suite_attach(const arguments *arguments, json_t *rows) {
+    (void)arguments;
     job job = {.fd = memfd_create("carpool-bench", MFD_CLOEXEC)};
-    trial trial = {
-        .work = "attach 1 GiB, read every page",
-        .rounds = 15,
-        .context = &job,
-        .verify = verify_attach,
-        .contenders = {{"carpool", attach_by_carpool}, {"shared memory", attach_plainly}}};
+    trial trial = {.work = "attach 1 GiB, read every page",
+                   .rounds = 15,
+                   .context = &job,
+                   .verify = verify_attach,
+                   .contenders = {{"carpool", attach_by_carpool, NULL},
+                                  {"shared memory", attach_plainly, NULL}}};
     int status = job.fd < 0 ? fail_errno("cannot make shared memory") : write_pattern(job.fd);
     if (status == 0)
         status = carpool_segment_create(bench_name(), SIZE, NULL, &job.segment);
@@ -132,7 +133,8 @@ static int verify_load(void *context) {
     return right ? status : fail(EIO, "the wrong bytes were loaded");
 }
 
-int suite_load(json_t *rows) {
+int suite_load(const arguments *arguments, json_t *rows) {
+    (void)arguments;
     char path[PATH_MAX];
     text_format(path, sizeof path, "%s/carpool-bench-XXXXXX", getenv("TMPDIR") ?: "/tmp");
     job job = {.fd = mkostemp(path, O_CLOEXEC)};
@@ -145,9 +147,9 @@ int suite_load(json_t *rows) {
                    .rounds = 5,
                    .context = &job,
                    .verify = verify_load,
-                   .contenders = {{"carpool", load_by_carpool},
-                                  {"read", read_plainly},
-                                  {"read into huge pages", read_into_huge_pages}}};
+                   .contenders = {{"carpool", load_by_carpool, NULL},
+                                  {"read", read_plainly, NULL},
+                                  {"read into huge pages", read_into_huge_pages, NULL}}};
     int status = write_pattern(job.fd);
     if (status == 0)
         status = trial_run(&trial, rows);

@@ -107,7 +107,8 @@ static int try_blocks(job *job, json_t *rows) {
     return status < 0 ? status : trial_run(&trial, rows);
 }
 
-int suite_blocks(json_t *rows) {
+int suite_blocks(const arguments *arguments, json_t *rows) {
+    (void)arguments;
     int status = 0;
     for (int pooled = 1; pooled >= 0 && status == 0; pooled--) {
         job job;
@@ -149,15 +150,17 @@ static int verify_small(void *context) {
     return *word == job->counter ? 0 : fail(EIO, "the last write did not arrive");
 }
 
-int suite_small(json_t *rows) {
+int suite_small(const arguments *arguments, json_t *rows) {
+    (void)arguments;
     job job = {0};
     char ours[32];
-    trial trial = {.work = "write 8 bytes, pool memory",
-                   .repeats = SMALL_WRITES,
-                   .rounds = 7,
-                   .context = &job,
-                   .verify = verify_small,
-                   .contenders = {{ours, small_by_carpool}, {"bare store and fence", small_bare}}};
+    trial trial = {
+        .work = "write 8 bytes, pool memory",
+        .repeats = SMALL_WRITES,
+        .rounds = 7,
+        .context = &job,
+        .verify = verify_small,
+        .contenders = {{ours, small_by_carpool}, {"bare store and fence", small_bare, NULL}}};
     int status = pair_open(&job.pair, true);
     if (status == 0) {
         text_format(ours, sizeof ours, "carpool (%s)", carpool_remote_transport(job.pair.remote));
