@@ -1,27 +1,50 @@
 """Each test gets its own folder, secret and daemon, and leaves no process behind."""
 
+import contextlib
 import gc
 import os
 import signal
 import socket
+import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
-import hypothesis
 import pytest
 
+from devices import DOUBLED, KINDS, Device
 from pairs import ROUTES, Pair
-from support import Child, Daemon
+from support import ROOT, Child, Daemon
 
-hypothesis.settings.register_profile(
-    "seeded",
-    derandomize=True,
-    deadline=None,
-    database=None,
-    max_examples=60,
-    suppress_health_check=list(hypothesis.HealthCheck),
-)
-hypothesis.settings.load_profile("seeded")
+with contextlib.suppress(ImportError):  # scripts/gpu-check runs without it
+    import hypothesis
+
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        deadline=None,
+        database=None,
+        max_examples=60,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    hypothesis.settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kind", choices=KINDS, help="run the device tests on this kind alone")
+    parser.addoption("--real", action="store_true", help="use the machine's drivers, not doubles")
+    parser.addoption("--doubles", type=Path, help="the doubles, already built")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "kinds(*kinds): the kinds of device that a test is for")
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        marker, only = metafunc.definition.get_closest_marker("kinds"), metafunc.config.option.kind
+        kinds = [kind for kind in (marker.args if marker else KINDS) if only in (None, kind)]
+        metafunc.parametrize("device", kinds, indirect=True)
 
 
 def pytest_collection_finish():
@@ -41,10 +64,13 @@ def folder():
 def daemon(folder, monkeypatch):
     (folder / "secret").write_text("a secret for tests\n")
     (folder / "secret").chmod(0o644)
-    for name in ("CARPOOL_NAMESPACE", "CARPOOL_TRANSPORT"):
+    for name in ("CARPOOL_NAMESPACE", "CARPOOL_TRANSPORT", "CARPOOL_JOB"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("CARPOOL_SOCKET", str(folder / "socket"))
     monkeypatch.setenv("CARPOOL_SECRET_FILE", str(folder / "secret"))
+    monkeypatch.setenv("CARPOOL_SPILL_DIR", str(folder))
+    monkeypatch.setenv("OCL_ICD_VENDORS", str(folder))  # finding PoCL takes a while
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
     running = Daemon("--pool", "host=1G")
     yield running
     gc.collect()
@@ -63,6 +89,42 @@ def spawn(daemon):
     yield start
     for child in children:
         child.kill()
+
+
+@pytest.fixture
+def restart(daemon):
+    """restart(*arguments) replaces the test's daemon."""
+    return daemon.replace
+
+
+@pytest.fixture(scope="session")
+def doubles(request, tmp_path_factory):
+    if request.config.option.doubles:
+        return request.config.option.doubles
+    build = tmp_path_factory.mktemp("doubles")
+    python = f"-DPython_EXECUTABLE={sys.executable}"
+    subprocess.check_output(["cmake", "-S", ROOT / "tests" / "doubles", "-B", build, python])
+    subprocess.check_output(["cmake", "--build", build, "--parallel", "2"])
+    return build / "doubles"
+
+
+@pytest.fixture
+def device(request, daemon, folder, monkeypatch):
+    """Each kind in turn. On a double, a call that the vendor forbids fails the test."""
+    kind = request.param
+    if kind == "opencl":
+        monkeypatch.delenv("OCL_ICD_VENDORS")
+    if kind in DOUBLED and not request.config.option.real:
+        (folder / "cards").mkdir()
+        monkeypatch.setenv("CARPOOL_DOUBLE_FOLDER", str(folder / "cards"))
+        monkeypatch.setenv("LD_LIBRARY_PATH", str(request.getfixturevalue("doubles")), prepend=":")
+        for name in ("CUDA", "HIP", "ASCEND_RT"):
+            monkeypatch.delenv(f"{name}_VISIBLE_DEVICES", raising=False)
+    chosen = Device(kind if kind == "host" else f"{kind}:0")
+    daemon.replace(*chosen.pools)
+    yield chosen
+    violations = folder / "cards" / "violations"
+    assert not violations.exists(), violations.read_text()
 
 
 @pytest.fixture(scope="session")

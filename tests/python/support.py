@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import random
 import signal
 import subprocess
 import sys
@@ -91,6 +92,10 @@ class Daemon:
         self.pid = self.process.pid
         assert b"serving" in self.process.stderr.readline()
 
+    def replace(self, *arguments, how=signal.SIGTERM):
+        self.end(how)
+        self.__init__(*arguments)
+
     def end(self, how=signal.SIGTERM):
         self.process.send_signal(signal.SIGCONT)
         self.process.send_signal(how)
@@ -115,8 +120,16 @@ def listing(name, *arguments):
     return json.loads(command(name, "--json", *arguments))
 
 
-def used():
-    return carpool.devices()[0].used
+def used(device="host"):
+    return next(each.used for each in carpool.devices() if each.name == device)
+
+
+def row_of(child):
+    return next(row for row in listing("ps") if row["pid"] == child.pid)
+
+
+def noise(size, seed=0):
+    return random.Random(seed).randbytes(size)
 
 
 def eventually(condition, timeout=30):

@@ -71,6 +71,17 @@ def test_the_pool_has_the_size_asked_for(daemon, size, expected):
         (["daemon", "--pool", "host=4X"], 1, "not a size"),
         (["daemon", "--pool", "host=900P"], 1, "larger than host"),
         (["daemon", "--idle-exit", "soon"], 1, "seconds"),
+        (["daemon", "--pool", "host=none"], 1, "DEVICE=SIZE"),
+        (["daemon", "--pool", "opencl:7=1G"], 1, "cannot use opencl"),
+        (["daemon", "--quota", "nobody-at-all@1G"], 1, 'no user "nobody-at-all"'),
+        (["daemon", "--quota", "tpu=1G"], 1, 'no device "tpu"'),
+        (["set", "1"], 1, "--priority or --memory"),
+        (["set", "1", "--priority", "urgent"], 1, "not a priority"),
+        (["set", "1", "--memory", "lots"], 1, "not a size"),
+        (["set", "absent", "--priority", "-3"], 1, "no such job"),
+        (["sleep"], 2, "needs more"),
+        (["wake", "1", "--timeout", "0"], 1, "seconds"),
+        (["bench", "switch", "--model", "one"], 1, "twice"),
         (["bench", "fast"], 1, 'no suite "fast"'),
     ],
 )
@@ -94,6 +105,6 @@ def test_the_package_installs_the_command():
 
 def test_bench_runs_every_suite_and_leaves_nothing():
     rows = listing("bench")
-    assert len({row["work"] for row in rows}) == 7
-    assert all(row["seconds"] > 0 and row["cpu_seconds"] > 0 for row in rows)
+    assert len({row["work"] for row in rows}) == 18
+    assert all(row["seconds"] > 0 and row["cpu_seconds"] != 0 for row in rows)
     assert (carpool.segments(), used()) == ([], 0)

@@ -248,8 +248,10 @@ def test_rubbish_and_floods_harm_only_their_sender():
     client = RawClient()
     client.call(HELLO)
     for _ in range(2000):
-        operation = struct.pack("<I", generator.randrange(1, 12))
-        client.socket.send(operation + generator.randbytes(generator.choice([0, 20, 60, 100, 428])))
+        operation = struct.pack("<I", generator.choice([*range(1, 12), *range(13, 27)]))
+        client.socket.send(
+            operation + generator.randbytes(generator.choice([0, 20, 60, 100, 428, 532]))
+        )
         client.socket.recv(4096)
     with pytest.raises(ConnectionError):
         while True:

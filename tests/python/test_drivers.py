@@ -1,0 +1,278 @@
+"""What takes a double of a driver: failing calls, hidden cards, and other releases."""
+
+import itertools
+import signal
+
+import pytest
+
+import carpool
+from devices import DOUBLED, Device, enter, free_on_card, in_child, set_fuse
+from support import MIB, command, listing, noise, used
+
+pytestmark = pytest.mark.kinds(*DOUBLED)
+VISIBLE = {"cuda": "CUDA", "hip": "HIP", "ascend": "ASCEND_RT"}
+
+
+def fail_each_call(action, after_failure):
+    """Fails the n-th driver call for every n, in this process or the daemon. Yields after each
+    success."""
+    failures = 0
+    for n in itertools.count(1):
+        set_fuse(n)
+        try:
+            result = action()
+        except OSError as error:
+            assert set_fuse(0) == 0 and " error " in str(error)
+            failures += 1
+            after_failure()
+            continue
+        unused = set_fuse(0)
+        yield result
+        if unused:
+            assert failures
+            return
+
+
+@in_child
+def test_a_wake_that_fails_at_any_call_leaves_everything_asleep(device):
+    sizes = [100, 2 * MIB, 4 * MIB]
+    memories = [carpool.alloc(size, device) for size in sizes]
+    for memory in memories:
+        memory.write(noise(memory.size))
+    memories.append(carpool.publish("w", {"a": noise(6 * MIB)}, device))
+    cache = carpool.alloc(2 * MIB, device, on_sleep="discard")
+
+    def sleep_and_evict():
+        carpool.sleep()
+        carpool.alloc(64 * MIB, device).close()
+        carpool.sleep()
+
+    def nothing_changed():
+        assert all(memory.asleep for memory in [*memories, cache])
+        assert used(device) in (0, 6 * MIB)  # the segment may be back, until its room is needed
+        assert device.objects() == objects
+        sleep_and_evict()
+
+    sleep_and_evict()
+    objects = device.objects()
+    for lost in fail_each_call(carpool.wake, nothing_changed):
+        assert lost == [cache]
+        assert all(memory.read() == noise(memory.size) for memory in memories)
+        sleep_and_evict()
+
+
+@in_child
+def test_a_sleep_that_fails_at_any_call_leaves_everything_awake(device):
+    memories = [carpool.alloc(2 * MIB, device, on_sleep=how) for how in ("save", "discard", "save")]
+    for memory in memories:
+        memory.write(noise(memory.size))
+    memories.append(carpool.publish("w", {"a": noise(MIB)}, device))
+
+    def nothing_changed():
+        assert all(memory.read() == noise(memory.size) for memory in memories)
+
+    for _ in fail_each_call(carpool.sleep, nothing_changed):
+        assert carpool.wake() == [memories[1]]
+        memories[1].write(noise(2 * MIB))
+        nothing_changed()
+
+
+@in_child
+def test_taking_memory_that_fails_at_any_call_leaves_nothing(device, folder):
+    (folder / "file").write_bytes(noise(9 * MIB))
+    free = free_on_card(device)
+
+    def nothing_left():
+        carpool.sleep()  # which gives back the spares
+        assert (used(device), device.objects(), carpool.segments()) == (0, 0, [])
+        assert free_on_card(device) == free
+
+    for size in 10, 4 * MIB:
+        for buffer in fail_each_call(lambda size=size: carpool.alloc(size, device), nothing_left):
+            assert not any(buffer.read())
+            buffer.close()
+            nothing_left()
+    for segment in fail_each_call(lambda: carpool.load("f", folder / "file", device), nothing_left):
+        assert segment.read() == noise(9 * MIB)
+        carpool.remove("f")
+        segment.close()
+
+
+@in_child
+def test_a_refresh_that_fails_at_any_call_keeps_the_old_version(device):
+    worker = carpool.publish("w", {"a": b"1"}, device)
+
+    def is_whole():
+        assert worker.read() == str(worker.version % 10).encode()
+
+    carpool.publish("w", {"a": b"2"}, device, replace=True).close()
+    for _ in fail_each_call(worker.refresh, is_whole):
+        is_whole()
+        carpool.publish(
+            "w", {"a": b"%d" % ((worker.version + 1) % 10)}, device, replace=True
+        ).close()
+
+
+def test_ordinals_are_the_callers_own(device, spawn):
+    variable, second = f"{VISIBLE[device.kind]}_VISIBLE_DEVICES", f"{device.kind}:1"
+    spawn()("carpool.publish('w', {'a': b'abc'}, second) and None", second=second)
+    for visible, expected in ("1", 0), ("1,0", 0), ("0,1", 1):
+        child = spawn(**{variable: visible})
+        child("w = carpool.open('w')")
+        name = f"{device.kind}:{expected}"
+        assert child("w.device, w.__dlpack_device__()[1], w.read()") == (name, expected, b"abc")
+        assert child("[d.name for d in carpool.devices() if d.used]") == [name]
+    blind = spawn(**{variable: "0"})
+    with pytest.raises(OSError, match="does not see the device"):
+        blind("carpool.open('w')")
+    with pytest.raises(ValueError, match="this process sees 1"):
+        blind("carpool.alloc(1, second)", second=second)
+    assert blind("carpool.segments()[0].device").startswith(f"{device.kind}-")
+
+
+@in_child
+def test_the_current_device_is_left_alone(device):
+    driver = enter(Device(f"{device.kind}:1"))
+    free = free_on_card(Device(f"{device.kind}:1"))
+    buffer = carpool.alloc(8 * MIB, device)
+    carpool.sleep()
+    carpool.wake()
+    assert free_on_card(device, driver) == free and not buffer.asleep
+
+
+def test_device_memory_cannot_be_touched_from_the_host(device, spawn):
+    child = spawn()
+    with pytest.raises(EOFError):
+        child("import ctypes; b = carpool.alloc(1, d); ctypes.string_at(b.address, 1)", d=device)
+    assert child.process.wait() == -signal.SIGSEGV
+
+
+def test_the_default_pool_is_what_is_free_less_a_margin(device, spawn, restart):
+    outsider = spawn()
+    outsider("held = carpool.alloc(size, device)", size=12 * MIB, device=device)
+    restart("--pool", f"{device.kind}:1=25%")
+    capacities = {row["name"]: row["capacity"] for row in listing("devices")}
+    assert (capacities[device], capacities[f"{device.kind}:1"]) == (450 * MIB, 128 * MIB)
+
+
+def test_a_card_that_outsiders_have_filled_still_gives_turns(device, spawn, restart):
+    outsider, child = spawn(), spawn()
+    restart("--pool", f"{device}=500M")
+    outsider("held = carpool.alloc(400 << 20, device)", device=device)
+    restart("--pool", f"{device}=500M")  # this daemon never hears of that
+    child("groups, parts = [carpool.Group(name) for name in 'ab'], []")
+    child("for g in groups:\n with g.turn(30): parts.append(g.alloc(80 << 20, d))", d=device)
+    assert child("[part.asleep for part in parts]") == [True, False]
+    with pytest.raises(MemoryError, match="other memory fills the card"):
+        child("carpool.alloc(80 << 20, d)")
+    assert "cannot reserve" in command(
+        "daemon",
+        "--reserve",
+        "--pool",
+        f"{device}=500M",
+        status=1,
+        env=child("dict(os.environ, CARPOOL_SOCKET=os.environ['CARPOOL_SOCKET'] + '2')"),
+    )
+
+
+def test_a_forked_child_is_told_that_the_driver_is_gone(device, spawn):
+    child = spawn()
+    child("buffer = carpool.alloc(4, device); buffer.write(b'mine')", device=device)
+    child(
+        """
+if os.fork() == 0:
+    buffer.close()
+    try:
+        carpool.alloc(1, device)
+    except OSError:
+        os._exit(carpool.alloc(7).size)
+    os._exit(1)
+"""
+    )
+    assert child("os.waitstatus_to_exitcode(os.wait()[1]), buffer.read()") == (7, b"mine")
+
+
+@pytest.mark.kinds("cuda")
+def test_a_driver_that_wants_a_context_for_everything_gets_one(device, spawn, restart, monkeypatch):
+    monkeypatch.setenv("CARPOOL_DOUBLE_STRICT", "1")
+    restart(*device.pools)
+    child = spawn()
+    child("carpool.alloc(4 << 20, device).close(); carpool.sleep()", device=device)
+    assert child("device.objects()") == 0
+
+
+@pytest.mark.kinds("hip")
+def test_older_releases_of_hip(device, spawn):
+    older = spawn(CARPOOL_DOUBLE_HIP_VERSION="60342131")
+    assert older("carpool.alloc(3, device).read()", device=device) == bytes(3)
+    with pytest.raises(OSError, match=r"HIP 5\.2 is too old"):
+        spawn(CARPOOL_DOUBLE_HIP_VERSION="50221153")("carpool.alloc(3, device)", device=device)
+
+
+@pytest.mark.kinds("cuda")
+def test_the_allocator_for_pytorch(device, spawn):
+    """PyTorch itself cannot run on a double, so this calls the entry points as it would."""
+    child = spawn()
+    child(
+        """
+import ctypes
+from carpool import _native
+group, library = carpool.Group("torch"), ctypes.CDLL(_native.__file__)
+slots = [_native.allocator_bind((group._handle, device, f"t{i}", 1), 0) for i in range(20)]
+allocate, free = library.carpool_torch_alloc_13, library.carpool_torch_free
+allocate.restype = ctypes.c_void_p
+allocate.argtypes = [ctypes.c_size_t, ctypes.c_int, ctypes.c_void_p]
+free.argtypes = [ctypes.c_void_p, *allocate.argtypes]
+address = allocate(20 << 20, 0, None)
+group.sleep()
+""",
+        device=device,
+    )
+    assert child("[(each.tag, each.size) for each in group.wake()]") == [("t19", 20 * MIB)]
+    assert child("allocate(60 << 20, 0, None), allocate(1, 1, None)") == (None, None)
+    assert "another device" in child("_native.allocator_refusal(19)")
+    child("free(address, 20 << 20, 0, None)")
+    assert child("allocate(60 << 20, 0, None)")
+
+
+@pytest.mark.kinds("host")
+def test_a_missing_driver_is_a_line_with_the_reason(device, spawn):
+    problems = {row["name"]: row["problem"] for row in listing("devices")}
+    assert problems["host"] is None and "no OpenCL platform" in problems["opencl"]
+    assert "libascendcl.so is not installed" in command("devices")
+    with pytest.raises(ValueError, match=r"libascendcl\.so is not installed"):
+        carpool.alloc(1, "ascend:0")
+
+
+@pytest.mark.kinds("opencl")
+def test_the_daemon_itself_never_loads_opencl(device, spawn, daemon):
+    spawn()("carpool.alloc(1, device).close()", device=device)
+    with open(f"/proc/{daemon.pid}/maps") as maps:
+        assert "OpenCL" not in maps.read()
+
+
+@pytest.mark.kinds("opencl")
+@in_child
+def test_a_cl_mem_outlives_sleep_and_its_buffer(device):
+    import numpy as np
+    import pyopencl
+
+    from devices import opencl_queue
+    from support import eventually
+
+    queue, fill = opencl_queue()
+    neighbour, buffer = carpool.alloc(1, device), carpool.alloc(4096, device)
+    memory, view = buffer.cl_mem(queue), np.from_dlpack(buffer)
+    carpool.sleep()
+    carpool.wake()
+    fill(queue, (1,), None, memory, np.uint8(6), np.uint32(4096)).wait()
+    assert (view == 6).all()
+    del view
+    buffer.close()
+    carpool.alloc(4096, device).write(bytes([1]) * 4096)
+    out = np.empty(4096, np.uint8)
+    pyopencl.enqueue_copy(queue, out, memory)
+    assert (out == 6).all()
+    neighbour.close()
+    memory.release()
+    eventually(lambda: used(device) == 0)
