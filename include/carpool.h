@@ -108,7 +108,7 @@ typedef struct carpool_buffer carpool_buffer;
 typedef enum carpool_on_sleep {
     CARPOOL_SAVE = 0,
     CARPOOL_DISCARD = 1,
-    CARPOOL_CONSTANT = 2, /* saved at the first sleep only: write nothing after that */
+    CARPOOL_CONSTANT = 2, /* saved at the first sleep only, unless it is ever discarded */
 } carpool_on_sleep;
 
 typedef struct carpool_buffer_options {

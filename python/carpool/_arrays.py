@@ -1,6 +1,7 @@
 """Finds the memory and the layout of other libraries' arrays, without copying them."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,7 +10,7 @@ from carpool import _native
 DLPACK_CPU = 1
 _DLPACK_HOST_DEVICES = (DLPACK_CPU, 3, 11)  # with the pinned memory of CUDA and ROCm
 _DLPACK_CARDS = {"cuda": 2, "hip": 10, "ascend": 12}  # the last is DLPack's "extension device"
-_KIND_OF_DLPACK = {2: "cuda", 13: "cuda", 10: "hip"}  # with CUDA's managed memory
+_KIND_OF_DLPACK = {2: "cuda", 13: "cuda", 10: "hip", 12: "ascend"}  # with CUDA's managed memory
 
 
 def is_on_host(device: str) -> bool:
@@ -120,6 +121,11 @@ def _from_numpy(source: Any) -> Array:
 def _from_dlpack(source: Any) -> Array:
     if getattr(source, "requires_grad", False):
         source = source.detach()
+    torch = sys.modules.get("torch")
+    is_cuda = torch is not None and isinstance(source, torch.Tensor) and source.is_cuda
+    if torch and is_cuda and source.device.index != torch.cuda.current_device():
+        with torch.cuda.device(source.device):  # or PyTorch refuses
+            return _from_dlpack(source)
     try:
         try:
             capsule = source.__dlpack__(max_version=(1, 1))
@@ -129,7 +135,7 @@ def _from_dlpack(source: Any) -> Array:
         raise ValueError(f"the array does not give access to its memory: {error}") from error
     address, (device, ordinal), read_only, kind, shape, strides = _native.describe_dlpack(capsule)
     if device not in _DLPACK_HOST_DEVICES and device not in _KIND_OF_DLPACK:
-        raise ValueError("the array is not in host, CUDA or HIP memory")
+        raise ValueError("the array is on a kind of device that Carpool does not know")
     place = "host" if device in _DLPACK_HOST_DEVICES else f"{_KIND_OF_DLPACK[device]}:{ordinal}"
     size, odd_bits = divmod(kind[1] * kind[2], 8)
     if odd_bits:

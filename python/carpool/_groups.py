@@ -23,34 +23,24 @@ def _tuple_of(tags: Tags | None) -> tuple[str, ...] | None:
     return None if tags is None else (tags,) if isinstance(tags, str) else tuple(tags)
 
 
-class _Caller:
-    """A thread or a task, with the tasks that it starts, for as long as it has a turn open."""
+class _Entry:
+    """One entry to a turn. Those that its task, or the tasks that it starts, make while it is open
+    are nested in it."""
 
-    _ids = itertools.count(1)
-    _current: contextvars.ContextVar["_Caller"] = contextvars.ContextVar("carpool caller")
+    _labels = itertools.count(1)
+    _latest: contextvars.ContextVar["_Entry"] = contextvars.ContextVar("carpool turn")
 
     def __init__(self) -> None:
-        self.id = next(self._ids)
-        self.turns: weakref.WeakSet[_Entry] = weakref.WeakSet()
+        self.label = next(self._labels)
+        self.is_open = False
+        self.outer = self._latest.get(None)
+        while self.outer and not self.outer.is_open:
+            self.outer = self.outer.outer
+        self.labels = self.label, self.outer.label if self.outer else 0
 
-    @classmethod
-    def current(cls) -> "_Caller":
-        caller = cls._current.get(None)
-        if caller is None or not caller.turns:
-            caller = cls()
-            cls._current.set(caller)
-        return caller
-
-
-class _Entry:
-    def __init__(self, handle: _native.Handle, caller: _Caller) -> None:
-        self._handle = handle
-        self._caller = caller
-        caller.turns.add(self)
-
-    def end(self) -> None:
-        self._caller.turns.discard(self)
-        _native.turn_end(self._handle)
+    def open(self) -> None:
+        self.is_open = True
+        self._latest.set(self)
 
 
 def _end_unwanted(begun: "Future[_native.Handle]") -> None:
@@ -65,35 +55,38 @@ class Turn:
         self.group = group
         self.lost: list[Buffer] = []  # discarded in their sleep, and now zeros
         self._arguments = group._handle, seconds(timeout), group._losses
-        self._entries: list[_Entry] = []
+        self._entries: list[tuple[_Entry, _native.Handle]] = []
 
-    def _entered(self, handle: _native.Handle, caller: _Caller) -> Self:
+    def _entered(self, handle: _native.Handle, entry: _Entry) -> Self:
         lost = self.group._take_losses()
         self.lost = self.lost + lost if self._entries else lost
-        self._entries.append(_Entry(handle, caller))
+        self._entries.append((entry, handle))
+        entry.open()
         return self
 
     def __enter__(self) -> Self:
-        caller = _Caller.current()
-        return self._entered(_native.turn_begin(*self._arguments, caller.id), caller)
+        entry = _Entry()
+        return self._entered(_native.turn_begin(*self._arguments, *entry.labels), entry)
 
     def __exit__(self, *exception: object) -> None:
         if not self._entries:
             raise ValueError("the turn has not been entered")
-        self._entries.pop().end()
+        entry, handle = self._entries.pop()
+        entry.is_open = False
+        _native.turn_end(handle)
 
     async def __aenter__(self) -> Self:
         import asyncio
         from concurrent.futures import Future
 
-        caller, loop_thread, cancel = _Caller.current(), _native.thread_id(), bytearray(1)
+        entry, loop_thread, cancel = _Entry(), _native.thread_id(), bytearray(1)
         begun: Future[_native.Handle] = Future()
         begun.set_running_or_notify_cancel()
 
         def begin() -> None:
             try:
                 begun.set_result(
-                    _native.turn_begin(*self._arguments, caller.id, loop_thread, cancel)
+                    _native.turn_begin(*self._arguments, *entry.labels, loop_thread, cancel)
                 )
             except BaseException as error:
                 begun.set_exception(error)
@@ -101,7 +94,7 @@ class Turn:
         # Not the loop's executor: waiting entries would fill it, and starve the turns that use it.
         threading.Thread(target=begin, name="carpool-turn", daemon=True).start()
         try:
-            return self._entered(await asyncio.wrap_future(begun), caller)
+            return self._entered(await asyncio.wrap_future(begun), entry)
         except BaseException:
             cancel[0] = 1
             begun.add_done_callback(_end_unwanted)

@@ -128,8 +128,8 @@ static PyObject *turn_begin(MODULE, PyObject *arguments) {
     PyObject *list = NULL;
     turn_origin origin = {.thread = carpool_private_thread()->id};
     Py_buffer cancel = {0};
-    if (!PyArg_ParseTuple(arguments, "O&dOK|Kw*", as_group, &group, &timeout, &list, &origin.caller,
-                          &origin.thread, &cancel))
+    if (!PyArg_ParseTuple(arguments, "O&dOKK|Kw*", as_group, &group, &timeout, &list, &origin.label,
+                          &origin.outer, &origin.thread, &cancel))
         return NULL;
     origin.awaited = cancel.len > 0;
     losses noted = {0};

@@ -51,10 +51,10 @@ int carpool_private_buffer_check(const carpool_buffer_options *options);
 /* Whether an address is in a segment that this process has open. */
 bool carpool_private_is_attached(const void *address);
 
-/* On whose behalf a turn begins. It is nested in the open turns that have the same caller, and,
- * unless it is awaited, in those of the same thread. 0 matches nothing. */
+/* On whose behalf a turn begins. It is nested in the open turn whose label is `outer`, in what that
+ * is nested in, and, unless it is awaited, in the turns of the same thread. 0 matches nothing. */
 typedef struct turn_origin {
-    uint64_t caller;
+    uint64_t label, outer;
     uint64_t thread; /* a thread_state's id */
     bool awaited;
 } turn_origin;

@@ -68,7 +68,7 @@ static const subcommand subcommands[] = {
      "and\n"
      "  switch, which needs PyTorch and transformers. They need 6 GiB of memory and 4 GiB of "
      "disk.\n"
-     "  --device D   for alloc, sleep and switch (default: host)\n"
+     "  --device D   for load, alloc, sleep and switch (default: host)\n"
      "  --model M    twice, for switch: a folder or a name on Hugging Face (default: two "
      "GPT-2s)\n"},
     {"daemon", command_daemon, "piDRq", 0, 0,

@@ -20,42 +20,54 @@ static int listening_end = -1, ringing_end = -1;
 static _Atomic(chore *) posted; /* release by the poster, acquire by the agent */
 
 typedef struct errand {
-    order_kind kind;
+    daemon_request report;
     carpool_group *group;
 } errand;
 
-static void report(order_kind kind, uint64_t group, int status) {
-    call call = {
-        .request = {.operation = DAEMON_REPORT, .kind = kind, .group = group, .mode = -status},
-        .passive = true};
+static void report(const daemon_request *request, int status) {
+    call call = {.request = *request, .passive = true};
+    call.request.mode = (uint32_t)-status;
     text_copy(call.request.name, NAME_CAPACITY, status < 0 ? carpool_error() : "");
     connection_call(&call, CARPOOL_FOREVER);
 }
 
-/* On a thread of its own: it is slow, and may itself need the agent to make room. */
+/* Memory that the daemon has granted but that has not joined the group yet would be missed. */
+static int sleep_on_order(carpool_group *group) {
+    bool incomplete = atomic_load_explicit(&group->arrivals, memory_order_acquire);
+    int status = carpool_group_sleep(group, CARPOOL_FOREVER, NULL);
+    if (status < 0 || !incomplete)
+        return status;
+    wait_for_fd(-1, 0, clock_now() + 10 * MILLISECOND);
+    return fail(EAGAIN, "is still allocating");
+}
+
+/* On a thread of its own: it is slow, and may itself need the agent to make room. The daemon may
+ * have granted a turn that the program never heard of, so its word for that is not taken. */
 static void *run_errand(void *context) {
     errand *errand = context;
-    int status = errand->kind == ORDER_SLEEP
-                     ? carpool_group_sleep(errand->group, CARPOOL_FOREVER, NULL)
-                     : turn_pass_through(errand->group, WAKE_PATIENCE);
-    report(errand->kind, errand->group->id, status);
-    carpool_group_close(errand->group);
+    carpool_group *group = errand->group;
+    int status = !atomic_load_explicit(&group->takes_turns, memory_order_relaxed)
+                     ? fail(ENOTSUP, "has never had a turn of that group")
+                 : errand->report.kind == ORDER_SLEEP ? sleep_on_order(group)
+                                                      : turn_pass_through(group, WAKE_PATIENCE);
+    report(&errand->report, status);
+    carpool_group_close(group);
     free(errand);
     return NULL;
 }
 
-static int start_errand(order_kind kind, uint64_t id) {
+static int start_errand(const daemon_request *report) {
     errand *fresh = malloc(sizeof *fresh);
     if (!fresh)
         return fail_no_memory();
-    *fresh = (errand){kind, group_find(id)};
+    *fresh = (errand){*report, group_find(report->group)};
     pthread_t thread;
     int status = fresh->group ? thread_start(&thread, "carpool-errand", run_errand, fresh)
                               : fail(ENOENT, "has closed the group");
     if (status != 0) {
         carpool_group_close(fresh->group);
         free(fresh);
-        return status;
+        return status == -EAGAIN ? -ENOMEM : status;
     }
     pthread_detach(thread);
     return 0;
@@ -65,19 +77,23 @@ static bool obey_next_order(void) {
     call call = {.request.operation = DAEMON_NEXT_ORDER, .passive = true};
     if (connection_call(&call, CARPOOL_FOREVER) < 0 || call.reply.kind == ORDER_NONE)
         return false;
-    order_kind kind = call.reply.kind;
-    if (kind == ORDER_TRIM)
+    daemon_request order = {.operation = DAEMON_REPORT,
+                            .kind = call.reply.kind,
+                            .group = call.reply.group,
+                            .extent = call.reply.extent};
+    if (order.kind == ORDER_TRIM)
         spare_release(NULL, NEVER);
-    int status = kind == ORDER_TRIM ? 0 : start_errand(kind, call.reply.group);
-    if (kind == ORDER_TRIM || status < 0)
-        report(kind, call.reply.group, status);
+    int status = order.kind == ORDER_TRIM ? 0 : start_errand(&order);
+    if (order.kind == ORDER_TRIM || status < 0)
+        report(&order, status);
     return true;
 }
 
 static void *serve(void *unused) {
     for (;;) {
-        bool spares_left = spare_release(NULL, clock_now());
-        wait_for_fd(listening_end, POLLIN, spares_left ? clock_now() + SECOND : NEVER);
+        bool work_left = spare_release(NULL, clock_now());
+        work_left |= connection_retry_releases();
+        wait_for_fd(listening_end, POLLIN, work_left ? clock_now() + SECOND : NEVER);
         char rings[256];
         ssize_t count = socket_receive(listening_end, rings, sizeof rings, NULL);
         if (count <= 0 && count != -EAGAIN) /* the program has closed our fds */
@@ -121,7 +137,10 @@ int agent_start(void) {
 }
 
 void agent_nudge(void) {
-    socket_send(ringing_end, &(char){!FROM_DAEMON}, 1, NULL);
+    fork_lock();
+    if (ringing_end >= 0)
+        socket_send(ringing_end, &(char){!FROM_DAEMON}, 1, NULL);
+    fork_unlock();
 }
 
 void agent_post(chore *chore) {

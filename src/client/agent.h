@@ -6,7 +6,7 @@
 
 int agent_start(void);
 
-/* These never block, and need the agent to have started. A chore runs on its thread. */
+/* These never block. A chore runs on its thread, so it must have started. */
 void agent_nudge(void);
 void agent_post(chore *chore);
 

@@ -165,10 +165,12 @@ int carpool_private_buffer_alloc(uint64_t size, const carpool_buffer_options *op
         return fail_no_memory();
     job.buffer->size = size;
     uint64_t slab_size = slab_size_for(device, size);
+    group_expect_member(job.wish.group, true);
     status = slab_size ? allocate_small(job, slab_size) : 0;
     /* A pool or a quota without room for a slab may still have a few pages. */
     if (!slab_size || (status == -ENOMEM && job.wish.size < slab_size))
         status = allocate_whole(&job);
+    group_expect_member(job.wish.group, false);
     if (status != 0) {
         free(job.buffer);
         return fail_while(status, "cannot allocate %s on %s", size_format(size).text, device->name);

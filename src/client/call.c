@@ -33,19 +33,6 @@ int connection_await(call *call, instant deadline) {
     return status == -EINTR ? status : 0;
 }
 
-void connection_withdraw(call *queued) {
-    if (!queued->queued)
-        return;
-    saved_error error;
-    error_save(&error);
-    wait_defer_interrupts(true);
-    call call = {.request = {.operation = DAEMON_WITHDRAW, .ticket = queued->request.ticket},
-                 .passive = true};
-    connection_attempt(&call, 0);
-    wait_defer_interrupts(false);
-    error_restore(&error);
-}
-
 int connection_call(call *call, double timeout) {
     instant deadline = deadline_for_daemon(timeout);
     int status = connection_attempt(call, deadline);

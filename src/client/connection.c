@@ -141,8 +141,9 @@ static int describe_hold(hold *hold, call *call) {
                          .extent = hold->extent_id,
                          .size = hold->size,
                          .flags = hold->flags | (hold->state == HOLD_ASLEEP ? FLAG_ASLEEP : 0),
-                         .caller = hold->caller,
-                         .thread = hold->thread};
+                         .label = hold->origin.label,
+                         .outer = hold->origin.outer,
+                         .thread = hold->origin.thread};
     group_describe(hold->group, request);
     text_copy(request->device, UUID_CAPACITY, hold->device ? hold->device->uuid : "");
     text_copy(request->name_space, NAMESPACE_CAPACITY, hold->name_space);
@@ -258,6 +259,40 @@ static void flush_releases(bool daemon_answered) {
     error_restore(&error);
 }
 
+static bool has_unreleased(void) {
+    fork_lock();
+    bool any = !SLIST_EMPTY(&unreleased);
+    fork_unlock();
+    return any;
+}
+
+bool connection_retry_releases(void) {
+    wait_defer_interrupts(true);
+    if (has_unreleased() && wait_for_mutex(&lock, clock_now() + RELEASE_PATIENCE) == 0) {
+        flush_releases(false);
+        pthread_mutex_unlock(&lock);
+    }
+    wait_defer_interrupts(false);
+    return has_unreleased();
+}
+
+/* It does not wait for the answer. If it is lost, the queue passes the ticket by. */
+void connection_withdraw(const call *queued) {
+    if (!queued->queued)
+        return;
+    saved_error error;
+    error_save(&error);
+    wait_defer_interrupts(true);
+    call call = {.request = {.operation = DAEMON_WITHDRAW, .ticket = queued->request.ticket}};
+    if (wait_for_mutex(&lock, clock_now() + RELEASE_PATIENCE) == 0) {
+        if (daemon_fd >= 0)
+            send_request(&call, 0);
+        pthread_mutex_unlock(&lock);
+    }
+    wait_defer_interrupts(false);
+    error_restore(&error);
+}
+
 void connection_release(hold *hold) {
     fork_lock();
     bool listed = hold->listed;
@@ -267,12 +302,8 @@ void connection_release(hold *hold) {
         return;
     }
     defer_release(hold);
-    wait_defer_interrupts(true);
-    if (wait_for_mutex(&lock, clock_now() + RELEASE_PATIENCE) == 0) {
-        flush_releases(false);
-        pthread_mutex_unlock(&lock);
-    }
-    wait_defer_interrupts(false);
+    if (connection_retry_releases())
+        agent_nudge();
 }
 
 /* Lists the hold even after a failure, since a late reply may still grant it. */
@@ -349,7 +380,7 @@ int connection_attempt(call *call, instant deadline) {
     complete_request(call);
     status = exchange_reconnecting(call, deadline);
     bool answered = unanswered == 0;
-    call->queued = status == -EINPROGRESS || (call->queued && !answered);
+    call->queued = status == -EINPROGRESS || !answered;
     if (call->hold)
         status = update_hold(call->hold, &call->reply, status);
     if (status < 0 && status != -EINPROGRESS)

@@ -32,11 +32,12 @@ instant deadline_for_daemon(double timeout);
  * the time for the next. At the end, withdraw. */
 int connection_attempt(call *call, instant deadline);
 int connection_await(call *call, instant deadline);
-void connection_withdraw(call *call);
+void connection_withdraw(const call *queued);
 
-/* Tells the daemon that a hold has ended, and frees it. If the daemon is slow, a later call does.
- */
+/* Tells the daemon that a hold has ended, and frees it. If the daemon is slow, a later call or the
+ * agent does; the second function gives whether any are still to be told of. */
 void connection_release(hold *hold);
+bool connection_retry_releases(void);
 
 /* False if the daemon is known to have gone. It sends nothing. */
 bool connection_is_alive(void);

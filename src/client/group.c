@@ -111,6 +111,10 @@ void group_submit(carpool_group *group, chore *chore) {
     carpool_group_close(group);
 }
 
+void group_expect_member(carpool_group *group, bool begin) {
+    atomic_fetch_add_explicit(&group->arrivals, begin ? 1 : -1, memory_order_release);
+}
+
 double group_patience(const carpool_group *group, double timeout) {
     if (timeout == 0 && atomic_load_explicit(&group->turns, memory_order_relaxed))
         return atomic_load_explicit(&group->patience, memory_order_relaxed);
@@ -136,6 +140,7 @@ static void reset(carpool_group *group) {
     LIST_INIT(&group->slabs);
     atomic_init(&group->chores, NULL);
     atomic_init(&group->turns, 0);
+    atomic_init(&group->arrivals, 0);
     atomic_init(&group->takes_turns, false);
 }
 

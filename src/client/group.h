@@ -30,6 +30,7 @@ struct carpool_group {
 
     /* `turns` rises only under the lock. The others are advice, and relaxed. */
     _Atomic unsigned turns;
+    _Atomic unsigned arrivals; /* calls that may add a member; lowered with release */
     _Atomic bool takes_turns;
     _Atomic double patience; /* the timeout of the latest turn */
 };
@@ -50,6 +51,9 @@ void group_unlock(carpool_group *group);
 
 /* Runs a chore under the lock: now if that is free. */
 void group_submit(carpool_group *group, chore *chore);
+
+/* Brackets a call that may add a member. */
+void group_expect_member(carpool_group *group, bool begin);
 
 /* How long a request may be queued, given the user's timeout: 0 means that of the turn, if any. */
 double group_patience(const carpool_group *group, double timeout);

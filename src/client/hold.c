@@ -70,11 +70,13 @@ static int map(hold *hold, extent_handle extent, carpool_access access, bool is_
         return status;
     }
     fork_lock();
-    hold->extent = extent;
     if (!hold->address) {
         hold->address = address;
         hold->access = access;
     }
+    if (!device_on_host(device) && hold->kind == HOLD_BUFFER && hold->access == CARPOOL_READ_WRITE)
+        fd_close(&extent.fd); /* PyTorch takes thousands of these */
+    hold->extent = extent;
     fork_unlock();
     return 0;
 }
@@ -150,7 +152,10 @@ static void give_up_memory(hold *hold) {
     if (!hold->address)
         return;
     if (hold->state == HOLD_AWAKE) {
-        hold_drain(hold);
+        /* A buffer was drained when it closed. Doing it again as its spare expires would break a
+         * graph that is being captured. */
+        if (!hold->reusable)
+            hold_drain(hold);
         exposures_end(hold);
         hold_unmap(hold);
     }

@@ -46,7 +46,7 @@ typedef struct hold {
     uint64_t size;
     uint32_t flags;
     hold_state state;
-    uint64_t caller, thread; /* of a turn */
+    turn_origin origin; /* of a turn */
     char name_space[NAMESPACE_CAPACITY];
     char name[NAME_CAPACITY];
 

@@ -180,6 +180,7 @@ int segment_acquire(const char *name, const char *name_space, const carpool_segm
     carpool_segment *segment = calloc(1, sizeof *segment);
     if (!segment)
         return fail_no_memory();
+    group_expect_member(call.group, true);
     status = ask_as_importer(&call, options.timeout);
     segment->hold = call.hold;
     segment->timeout = options.timeout;
@@ -191,6 +192,7 @@ int segment_acquire(const char *name, const char *name_space, const carpool_segm
         status = call.reply.kind == HOLD_DRAFT ? table_set_key(&segment->table, options.key)
                                                : attach(segment, &call, &options);
     }
+    group_expect_member(call.group, false);
     fd_list_close(&call.reply_fds);
     if (status < 0) {
         carpool_segment_close(segment);

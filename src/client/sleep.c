@@ -56,16 +56,19 @@ int selection_encode(const selection *chosen, fd_list *fds) {
     return MIN(fd, 0);
 }
 
-/* If the daemon does not hear, it counts the memory until the next wake or close. */
-void selection_declare_asleep(const selection *chosen) {
+/* It lists all that is asleep, so a message that is lost is made up for by the next. */
+void selection_declare_asleep(const carpool_group *group, const selection *chosen) {
     for (size_t i = 0; i < chosen->count; i++)
         hold_set_state(chosen->holds[i], HOLD_ASLEEP);
     saved_error error;
     error_save(&error);
     wait_defer_interrupts(true);
     call call = {.request.operation = DAEMON_SLEEP};
-    if (chosen->count && selection_encode(chosen, &call.request_fds) == 0)
+    selection all;
+    if (select_members(group, NULL, HOLD_ASLEEP, &all) == 0 && all.count &&
+        selection_encode(&all, &call.request_fds) == 0)
         connection_call(&call, 1);
+    free(all.holds);
     fd_list_close(&call.request_fds);
     wait_defer_interrupts(false);
     error_restore(&error);
@@ -123,6 +126,9 @@ static void discard_all(carpool_group *group, const carpool_sleep_options *optio
         if (tags_include(options->tags, each) && is_discarded(each, options->discard)) {
             saved_drop(each);
             each->lost = true;
+            /* It may sleep again before the program has refilled it. */
+            if (each->on_sleep == CARPOOL_CONSTANT)
+                each->on_sleep = CARPOOL_SAVE;
         }
     }
 }
@@ -144,7 +150,7 @@ static int sleep_selection(carpool_group *group, const selection *chosen,
     if (status < 0)
         return status;
     discard_all(group, options);
-    selection_declare_asleep(chosen);
+    selection_declare_asleep(group, chosen);
     return 0;
 }
 

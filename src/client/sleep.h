@@ -21,7 +21,7 @@ int select_members(const carpool_group *group, const char *const *tags, hold_sta
 int selection_encode(const selection *chosen, fd_list *fds);
 
 /* Marks unmapped holds as asleep, and tells the daemon. Keeps the thread's message. */
-void selection_declare_asleep(const selection *chosen);
+void selection_declare_asleep(const carpool_group *group, const selection *chosen);
 
 /* Wakes the group as a turn would, leaving what was lost for the program to hear of. */
 int turn_pass_through(carpool_group *group, double timeout);

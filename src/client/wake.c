@@ -84,8 +84,8 @@ static int attempt(waking *job) {
     bool refused = status < 0 && status == call->reply.status;
     if (status == 0)
         status = wake_all(&chosen);
-    if (status < 0 && !refused) /* the daemon has granted the memory, or yet may */
-        selection_declare_asleep(&chosen);
+    if (status < 0 && !refused && chosen.count) /* the daemon has granted the memory, or yet may */
+        selection_declare_asleep(job->group, &chosen);
     free(chosen.holds);
     if (status == 0 && call->hold)
         count_turn(job);
@@ -134,10 +134,10 @@ static int begin_turn(waking *job, const turn_origin *origin, carpool_turn **tur
         call->anonymous = true;
         call->request = (daemon_request){.operation = DAEMON_TURN,
                                          .flags = origin->awaited ? FLAG_WAIT : 0,
-                                         .caller = origin->caller,
+                                         .label = origin->label,
+                                         .outer = origin->outer,
                                          .thread = origin->thread};
-        call->hold->caller = origin->caller;
-        call->hold->thread = origin->thread;
+        call->hold->origin = *origin;
         status = wake(job);
     }
     if (status != 0) {

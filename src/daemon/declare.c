@@ -17,7 +17,7 @@ static int check_draft(const exchange *exchange, const tenant_hold *hold) {
 /* What is asleep has its contents with the tenant, so it comes back as a buffer of its own. */
 static int declare_asleep(exchange *exchange, tenant_hold *hold) {
     extent *extent = NULL;
-    int status = ledger_new_extent(&exchange->tenant->state->ledger, hold->pool,
+    int status = ledger_new_extent(&exchange->tenant->state->ledger, hold->pool, 0,
                                    exchange->request.size, &extent);
     hold->asleep = true;
     if (status == 0)
@@ -25,25 +25,37 @@ static int declare_asleep(exchange *exchange, tenant_hold *hold) {
     return status;
 }
 
+/* An id is no proof of anything. So a declaration shares an extent only if that could give it no
+ * more than an open would. Otherwise it is charged for one of its own. */
+static extent *find_shared(const exchange *exchange, const tenant_hold *hold) {
+    const daemon_request *request = &exchange->request;
+    extent *known =
+        tree_find(&exchange->tenant->state->ledger.extents, &request->extent, compare_ids);
+    if (!known || !hold->name || known->pool != hold->pool || known->size != request->size ||
+        !known->resident || known->empty)
+        return NULL;
+    const segment *segment = &hold->name->segments[hold->pool->index];
+    bool may_open = segment->extent == known && may_access(&exchange->tenant->who, segment, false);
+    return known->declared || may_open ? known : NULL;
+}
+
 static int adopt(exchange *exchange, tenant_hold *hold, hold_kind kind) {
     const daemon_request *request = &exchange->request;
-    ledger *ledger = &exchange->tenant->state->ledger;
-    extent *extent = NULL;
-    int status = ledger_adopt(ledger, hold->pool, request->extent, request->size, &extent);
-    if (status != 0)
-        return status;
-    if (extent->references > 1 && !extent->resident) { /* it has left the card, but not this copy */
-        ledger_drop(ledger, extent);
-        kind = HOLD_BUFFER;
-        status = ledger_new_extent(ledger, hold->pool, request->size, &extent);
+    extent *extent = find_shared(exchange, hold);
+    if (extent) { /* if it is declared as a draft, it was published and the reply was lost */
+        extent->references++;
+        hold_set(hold, HOLD_ATTACHMENT, extent);
+        return 0;
     }
+    if (request->size > LARGEST_EXTENT || hold->pool->used > UINT64_MAX / 4)
+        return fail(EINVAL, "a declared extent is larger than any device");
+    int status = ledger_new_extent(&exchange->tenant->state->ledger, hold->pool, request->extent,
+                                   request->size, &extent);
     if (status != 0)
         return status;
-    if (!extent->resident)
-        extent_charge(extent, exchange->tenant->job->payers);
-    if (kind == HOLD_DRAFT && extent->references > 1)
-        kind = HOLD_ATTACHMENT; /* it was published, and the reply was lost */
-    else if (kind == HOLD_DRAFT)
+    extent_charge(extent, exchange->tenant->job->payers);
+    extent->declared = kind == HOLD_ATTACHMENT;
+    if (kind == HOLD_DRAFT)
         extent->handle.fd = fd_list_take(&exchange->request_fds);
     hold_set(hold, kind, extent);
     return 0;

@@ -6,8 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define LARGEST_EXTENT ((uint64_t)1 << 50) /* beyond any pool, and sums of it do not overflow */
-
 void ledger_add_pool(ledger *ledger, const finding *facts) {
     pool *fresh = &ledger->pools[ledger->pool_count];
     *fresh = (pool){.facts = *facts,
@@ -66,7 +64,9 @@ uint64_t account_quota(const account *account, const pool *pool) {
     return quota.unit == QUOTA_BYTES ? quota.value : UINT64_MAX;
 }
 
-static int enter(ledger *ledger, pool *pool, uint64_t id, uint64_t size, extent **made) {
+int ledger_new_extent(ledger *ledger, pool *pool, uint64_t id, uint64_t size, extent **made) {
+    while (!id || tree_find(&ledger->extents, &id, compare_ids))
+        id = ++ledger->last_id;
     extent *fresh = malloc(sizeof *fresh);
     if (!fresh)
         return fail_no_memory();
@@ -81,25 +81,6 @@ static int enter(ledger *ledger, pool *pool, uint64_t id, uint64_t size, extent 
         return fail_no_memory();
     }
     *made = fresh;
-    return 0;
-}
-
-int ledger_new_extent(ledger *ledger, pool *pool, uint64_t size, extent **made) {
-    do
-        ledger->last_id++;
-    while (!ledger->last_id || tree_find(&ledger->extents, &ledger->last_id, compare_ids));
-    return enter(ledger, pool, ledger->last_id, size, made);
-}
-
-int ledger_adopt(ledger *ledger, pool *pool, uint64_t id, uint64_t size, extent **adopted) {
-    extent *known = tree_find(&ledger->extents, &id, compare_ids);
-    if (known ? known->pool != pool || known->size != size
-              : size > LARGEST_EXTENT || pool->used > UINT64_MAX / 4)
-        return fail(EINVAL, "a declared extent contradicts the ledger");
-    if (!known)
-        return enter(ledger, pool, id, size, adopted);
-    known->references++;
-    *adopted = known;
     return 0;
 }
 

@@ -8,6 +8,8 @@
 #include "daemon/survey.h"
 #include "protocol/daemon_protocol.h"
 
+#define LARGEST_EXTENT ((uint64_t)1 << 50) /* beyond any pool */
+
 typedef struct pool {
     finding facts;
     const device *device; /* NULL until its driver is needed */
@@ -48,6 +50,7 @@ typedef struct extent {
     bool resident;
     payers payers; /* while it is resident */
     bool named;
+    bool declared; /* an earlier daemon granted it to attachments, so this one has no handle */
 
     /* A read-only segment on a card can leave it, once a tenant has filled a copy on the host. */
     bool movable;
@@ -89,10 +92,9 @@ void account_set_quota(account *account, const pool *pool, quota quota);
 /* UINT64_MAX if there is none. */
 uint64_t account_quota(const account *account, const pool *pool);
 
-/* These give a reference. A new extent is not resident. */
-int ledger_new_extent(ledger *ledger, pool *pool, uint64_t size, extent **made);
-/* One that an earlier connection was granted. */
-int ledger_adopt(ledger *ledger, pool *pool, uint64_t id, uint64_t size, extent **adopted);
+/* Gives a reference to an extent that is not resident. It has the id if that is not 0 and is free.
+ */
+int ledger_new_extent(ledger *ledger, pool *pool, uint64_t id, uint64_t size, extent **made);
 
 /* Does nothing to NULL. */
 void ledger_drop(ledger *ledger, extent *extent);

@@ -37,7 +37,7 @@ int reply_with_handle(exchange *exchange, const tenant_hold *hold, bool writable
 static int grant_new_extent(exchange *exchange, tenant_hold *hold, hold_kind kind) {
     ledger *ledger = &exchange->tenant->state->ledger;
     extent *extent = NULL;
-    int status = ledger_new_extent(ledger, hold->pool, exchange->request.size, &extent);
+    int status = ledger_new_extent(ledger, hold->pool, 0, exchange->request.size, &extent);
     if (status == 0)
         status = room_admit(exchange, &extent, 1);
     if (status < 0) {

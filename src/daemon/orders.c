@@ -15,7 +15,7 @@ static bool stands(const order *order, instant now) {
 
 static void give(tenant *tenant, order *order, order_kind kind, instant now) {
     if (!stands(order, now) || (order->kind != kind && !order->taken)) {
-        *order = (struct order){.kind = kind, .given = now};
+        *order = (struct order){.kind = kind, .serial = ++tenant->state->last_mark, .given = now};
         if (tenant->bell >= 0)
             socket_send(tenant->bell, "", 1, NULL); /* if it is full, it has been rung */
     }
@@ -59,6 +59,7 @@ static bool take(exchange *exchange, order *order, instant now) {
         return false;
     order->taken = true;
     exchange->reply.kind = order->kind;
+    exchange->reply.extent = order->serial;
     return true;
 }
 
@@ -78,8 +79,10 @@ int serve_report(exchange *exchange) {
     tenant_group *group = exchange->group;
     order *order = request->kind == ORDER_TRIM ? &exchange->tenant->trim : &group->order;
     /* A turn overtakes an order. A wake is itself a turn, so its report always counts. */
-    bool counts = (order->taken && order->kind == request->kind) || request->kind == ORDER_WAKE;
-    if (order->taken && order->kind == request->kind)
+    bool current = order->taken && order->serial == request->extent;
+    bool counts =
+        request->kind == ORDER_WAKE || (current && !order->outdated && request->mode != EAGAIN);
+    if (current)
         *order = (struct order){0};
     if (counts && request->kind != ORDER_TRIM) {
         group->obeyed = request->kind;

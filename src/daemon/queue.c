@@ -28,8 +28,20 @@ static waiter *find(const tenant *tenant, uint64_t ticket) {
 }
 
 static bool encloses(const tenant_hold *turn, const claim *claim) {
-    return claim->blocks_process || (claim->caller && turn->caller == claim->caller) ||
-           (claim->thread && turn->thread == claim->thread);
+    for (size_t i = 0; i < MAX_NESTING && claim->outers[i]; i++)
+        if (claim->outers[i] == turn->label)
+            return true;
+    return claim->blocks_process || (claim->thread && turn->thread == claim->thread);
+}
+
+static uint64_t outer_of(const tenant *tenant, uint64_t label) {
+    const tenant_group *group = NULL;
+    const tenant_hold *turn = NULL;
+    LIST_FOREACH(group, &tenant->groups, link)
+        LIST_FOREACH(turn, &group->turns, link)
+            if (turn->label == label)
+                return turn->outer;
+    return 0;
 }
 
 bool claim_is_inside(const claim *claim, const tenant_group *group) {
@@ -48,12 +60,19 @@ void claim_begin(const exchange *exchange, claim *claim, instant now) {
     bool enters = request->operation == DAEMON_TURN;
     *claim = (struct claim){.group = exchange->group,
                             .mark = ++exchange->tenant->state->last_mark,
-                            .caller = request->caller,
+                            .outers = {request->outer},
                             /* An entry that is awaited does not block its thread. */
                             .thread = enters && (request->flags & FLAG_WAIT) ? 0 : request->thread,
                             .blocks_process = request->flags & FLAG_BLOCKS_PROCESS,
                             .enters = enters,
                             .since = earlier ? earlier->claim.since : now};
+    if (earlier) { /* room that has been made for it in one pool must last until it has it all */
+        claim->short_pools = earlier->claim.short_pools;
+        claim->short_for_job = earlier->claim.short_for_job;
+        claim->short_for_user = earlier->claim.short_for_user;
+    }
+    for (size_t i = 1; i < MAX_NESTING && claim->outers[i - 1]; i++)
+        claim->outers[i] = outer_of(exchange->tenant, claim->outers[i - 1]);
     const tenant_group *each = NULL;
     LIST_FOREACH(each, &exchange->tenant->groups, link)
         claim->inside |= claim_is_inside(claim, each);
@@ -108,7 +127,23 @@ static bool may_join(const claim *claim, instant now) {
     return true;
 }
 
-waiter *queue_find_rival(const claim *claim, instant now) {
+/* The turn that the rival waits for may itself be waiting for this entry, to another of its
+ * process's groups. That is let past while a turn older than the rival is open, and only if the
+ * rival could not have gone on without the group anyway. */
+static bool may_pass(const claim *claim, const struct claim *rival, instant now) {
+    if (!LIST_EMPTY(&claim->group->turns) || rival->stalled_at <= claim->group->idle_since ||
+        now - rival->since < FIRST_GRACE)
+        return false;
+    const tenant_group *group = NULL;
+    const tenant_hold *turn = NULL;
+    LIST_FOREACH(group, &claim->group->tenant->groups, link)
+        LIST_FOREACH(turn, &group->turns, link)
+            if (turn->began < rival->since)
+                return true;
+    return false;
+}
+
+waiter *queue_find_rival(const claim *claim, bool has_room, instant now) {
     const tenant_group *group = claim->group;
     struct waiter_list *waiters = &group->tenant->state->waiters;
     if (TAILQ_EMPTY(waiters) || claim->inside)
@@ -123,7 +158,9 @@ waiter *queue_find_rival(const claim *claim, instant now) {
             (commanded || (contends(other, group, pools) && goes_before(other, claim))))
             rival = each;
     }
-    return rival && !may_join(claim, now) ? rival : NULL;
+    bool goes_on =
+        !rival || may_join(claim, now) || (has_room && may_pass(claim, &rival->claim, now));
+    return goes_on ? NULL : rival;
 }
 
 static int enqueue(exchange *exchange, waiter **added) {
@@ -155,7 +192,8 @@ int queue_wait(exchange *exchange, const claim *claim, waiter *behind) {
     waiter->behind = behind;
     text_copy(waiter->reason, sizeof waiter->reason, behind ? behind->reason : carpool_error());
     if (behind) { /* so that later rivals queue behind this one in turn */
-        waiter->claim.short_pools = behind->claim.short_pools & pools_of(claim->group);
+        waiter->claim.short_pools |= behind->claim.short_pools & pools_of(claim->group);
+        waiter->claim.stalled_at = behind->claim.stalled_at;
     }
     fd_close(&waiter->alarm);
     if (pipe2(ends, O_CLOEXEC))

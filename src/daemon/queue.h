@@ -6,12 +6,14 @@
 /* A waiter that has not asked for this long is passed by, and an order lapses. */
 #define SILENCE (8 * MILLISECOND * ASK_AGAIN_MILLISECONDS)
 
+#define MAX_NESTING 16
+
 /* What a request needs, and on whose behalf. */
 typedef struct claim {
     tenant_group *group;
-    uint64_t need[MAX_DEVICES]; /* bytes, by pool */
-    uint64_t mark;              /* on the extents that it needs */
-    uint64_t caller, thread;
+    uint64_t need[MAX_DEVICES];           /* bytes, by pool */
+    uint64_t mark;                        /* on the extents that it needs */
+    uint64_t outers[MAX_NESTING], thread; /* the labels of enclosing turns, and then zeros */
     bool blocks_process;
     bool enters; /* a turn */
     bool inside; /* a turn, which cannot end while it waits */
@@ -19,6 +21,7 @@ typedef struct claim {
 
     /* The pools that lack room, a bit each; and those in which only a quota does. */
     uint64_t short_pools, short_for_job, short_for_user;
+    instant stalled_at;  /* when it was last found to need a turn to end */
     uint64_t sleeps_job; /* for 'carpool sleep': the job's id, which is only compared */
 } claim;
 
@@ -45,7 +48,7 @@ bool waiter_is_silent(const waiter *waiter, instant now);
 int group_compare_priority(const tenant_group *a, const tenant_group *b);
 
 /* For a claim that enters a turn: the waiter that it must let go first, or NULL. */
-waiter *queue_find_rival(const claim *claim, instant now);
+waiter *queue_find_rival(const claim *claim, bool has_room, instant now);
 
 /* Gives -EINPROGRESS, keeping the thread's message as the reason. `behind` may be NULL. */
 int queue_wait(exchange *exchange, const claim *claim, waiter *behind);

@@ -20,8 +20,8 @@ static void list_clear(hold_list *list) {
  * saved the contents, so it goes on as a buffer. */
 static void make_private(tenant_hold *hold) {
     extent *own = NULL;
-    if (hold->kind == HOLD_ATTACHMENT && !hold->pool->facts.on_host && !hold->extent->movable &&
-        ledger_new_extent(&hold->group->tenant->state->ledger, hold->pool, hold->extent->size,
+    if (hold->kind == HOLD_ATTACHMENT && !hold->extent->movable &&
+        ledger_new_extent(&hold->group->tenant->state->ledger, hold->pool, 0, hold->extent->size,
                           &own) == 0)
         hold_set(hold, HOLD_BUFFER, own);
 }
@@ -43,7 +43,7 @@ static int list_read(exchange *exchange, hold_list *list) {
     list->extents = calloc(count + 1, sizeof(extent *));
     for (size_t i = 0; i < count && list->holds && list->extents; i++) {
         tenant_hold *hold = tenant_find_hold(exchange->tenant, ((const uint64_t *)ids)[i]);
-        if (hold && hold->extent)
+        if (hold && hold_can_sleep(hold))
             make_private(hold);
         if (hold && hold_can_sleep(hold)) {
             list->holds[list->count] = hold;
@@ -87,7 +87,7 @@ int serve_turn(exchange *exchange, tenant_hold *hold) {
 }
 
 int serve_fetch(exchange *exchange, tenant_hold *hold) {
-    if (!hold_can_sleep(hold))
+    if (!hold_can_sleep(hold) || (hold->kind == HOLD_ATTACHMENT && !hold->extent->movable))
         return fail(EINVAL, "the hold has no memory that sleeps");
     /* It is still asleep only if another daemon granted the wake. */
     int status = hold->asleep ? room_admit(exchange, &hold->extent, 1) : 0;
@@ -100,7 +100,7 @@ int serve_fetch(exchange *exchange, tenant_hold *hold) {
 static int make_copy(exchange *exchange, extent *original) {
     ledger *ledger = &exchange->tenant->state->ledger;
     extent *copy = NULL;
-    int status = ledger_new_extent(ledger, &ledger->pools[0], original->bytes, &copy);
+    int status = ledger_new_extent(ledger, &ledger->pools[0], 0, original->bytes, &copy);
     if (status == 0)
         status = room_admit(exchange, &copy, 1);
     if (status < 0)

@@ -238,7 +238,7 @@ static size_t list_sleepers(const claim *claim, const limit *limit, instant now,
 }
 
 /* Nobody is put to sleep until the idle groups are enough, since a turn's end may be. */
-static int call_in_groups(const claim *claim, const limit *limit, uint64_t lack, instant now) {
+static int call_in_groups(claim *claim, const limit *limit, uint64_t lack, instant now) {
     state *state = state_of(claim);
     size_t count = 1, needed = 0;
     const tenant_group *each = NULL;
@@ -252,6 +252,8 @@ static int call_in_groups(const claim *claim, const limit *limit, uint64_t lack,
     uint64_t gain = 0, mark = ++state->last_mark;
     while (needed < count && gain < lack)
         gain += tally(sleepers[needed++], claim, limit, mark);
+    if (gain < lack)
+        claim->stalled_at = now;
     for (size_t i = 0; gain >= lack && i < needed; i++)
         if (contributes(sleepers[i], claim, limit, true))
             put_to_sleep(sleepers[i], claim, now);
@@ -336,7 +338,8 @@ int room_admit(exchange *exchange, extent **extents, size_t count) {
             *need = MIN(*need + extents[i]->bytes, UINT64_MAX / 4);
         extents[i]->wanted_in = claim.mark;
     }
-    waiter *rival = claim.enters ? queue_find_rival(&claim, now) : NULL;
+    bool has_room = !next_limit(&claim, &(size_t){0}, &(limit){0});
+    waiter *rival = claim.enters ? queue_find_rival(&claim, has_room, now) : NULL;
     if (rival) {
         const tenant_group *group = rival->claim.group;
         error_set("it is behind %s, and %s", title_of(group->tenant, group).text, rival->reason);

@@ -98,10 +98,12 @@ static void count_awake(tenant_hold *hold, bool joins) {
         return;
     hold->extent->awake += joins ? 1 : -1;
     extent_review(hold->extent);
-    if (joins)
+    if (joins) {
         hold->group->obeyed = ORDER_NONE;
-    else
+        hold->group->order.outdated = hold->group->order.taken;
+    } else {
         queue_notice_change(hold->group->tenant->state);
+    }
 }
 
 void hold_set(tenant_hold *hold, hold_kind kind, extent *extent) {
@@ -123,8 +125,9 @@ void hold_set(tenant_hold *hold, hold_kind kind, extent *extent) {
 }
 
 bool hold_can_sleep(const tenant_hold *hold) {
-    return hold->extent &&
-           (hold->kind == HOLD_BUFFER ? hold->extent->references == 1 : hold->extent->movable);
+    const extent *extent = hold->extent;
+    return extent && (hold->kind == HOLD_BUFFER || extent->movable ||
+                      (extent->declared && !extent->pool->facts.on_host));
 }
 
 void hold_set_asleep(tenant_hold *hold, bool asleep) {
@@ -142,7 +145,9 @@ void hold_set_turn(tenant_hold *hold, const daemon_request *request) {
     if (LIST_EMPTY(&group->turns))
         group->busy_since = clock_now();
     hold->kind = HOLD_TURN;
-    hold->caller = request->caller;
+    hold->began = clock_now();
+    hold->label = request->label;
+    hold->outer = request->outer;
     hold->thread = request->thread;
     LIST_REMOVE(hold, link);
     LIST_INSERT_HEAD(&group->turns, hold, link);

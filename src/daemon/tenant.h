@@ -51,13 +51,16 @@ typedef struct tenant_hold {
     bool replace;
     bool asleep;
     bool is_copy;
-    uint64_t caller, thread; /* of a turn */
+    uint64_t label, outer, thread; /* of a turn */
+    instant began;
 } tenant_hold;
 
 /* Something that a tenant has been told to do. It lapses unless it is repeated. */
 typedef struct order {
     order_kind kind;
     bool taken;
+    bool outdated; /* the group has been given more memory since it was taken */
+    uint64_t serial;
     instant given, repeated;
 } order;
 

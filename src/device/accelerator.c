@@ -59,15 +59,15 @@ static int identify(const device *device, int32_t *importer) {
 static int export(const device *device, extent_handle *extent, bool writable, int32_t importer,
                   extent_handle *copy) {
     (void)writable;
+    const driver *driver = device->kind->driver;
     extent_handle fresh = NO_EXTENT;
     int status = 0;
-    if (extent->fd >= 0) {
+    if (extent->fd < 0)
+        status = extent->has_native ? driver->export(device, extent, importer, &fresh)
+                                    : fail(ESTALE, "its memory was made by a daemon that has gone");
+    if (status == 0 && extent->fd >= 0) {
         fresh.fd = fcntl(extent->fd, F_DUPFD_CLOEXEC, 0);
         status = fresh.fd < 0 ? fail_errno("cannot pass on device memory") : 0;
-    } else if (extent->has_native) {
-        status = device->kind->driver->export(device, extent, importer, &fresh);
-    } else {
-        status = fail(ESTALE, "its memory was made by a daemon that has gone");
     }
     if (status == 0 && fd_keep_from_children(fresh.fd) >= 0)
         fcntl(fresh.fd, F_SETFD, FD_CLOEXEC);

@@ -22,6 +22,7 @@ typedef struct driver_visit {
 typedef struct driver {
     /* These four are called without entering, so that a daemon need not hold a context. */
     int (*create)(const device *, uint64_t size, extent_handle *extent);
+    /* It may instead leave an fd in the extent, to be duplicated from then on. */
     int (*export)(const device *, extent_handle *extent, int32_t importer, extent_handle *copy);
     void (*release)(const device *, const extent_handle *extent);
     int (*enter)(const device *, driver_visit *visit);

@@ -49,8 +49,8 @@ typedef enum daemon_operation {
     DAEMON_FILLED,     /* hold (an attachment), flags: the segment or its copy has its contents */
     DAEMON_WITHDRAW,   /* ticket */
     DAEMON_LISTEN,     /* a socket, which is sent a byte when there are orders; a spare_page */
-    DAEMON_NEXT_ORDER, /* -> kind (an order_kind), group */
-    DAEMON_REPORT,     /* kind (an order_kind), group, mode (an errno), name (the failure) */
+    DAEMON_NEXT_ORDER, /* -> kind (an order_kind), group, extent (a serial) */
+    DAEMON_REPORT,     /* those three; mode (an errno; EAGAIN: repeat it), name (the failure) */
     DAEMON_SET,        /* name (a job or a pid), flags, priority, device, kind and size (a quota) */
     DAEMON_COMMAND,    /* name (a job or a pid), kind (an order_kind); queued until it is obeyed */
 } daemon_operation;
@@ -110,9 +110,9 @@ typedef struct daemon_request {
     char name_space[NAMESPACE_CAPACITY]; /* empty: the tenant's uid */
     char name[NAME_CAPACITY];
     uint64_t ticket;
-    /* A turn that has the same caller, or that was begun on the same thread, encloses the request.
-     * 0 matches nothing. */
-    uint64_t caller, thread;
+    /* A request is enclosed by the turns that were begun on its thread, by the one whose label is
+     * its `outer`, and by whatever that one named so. 0 matches nothing. */
+    uint64_t label, outer, thread;
     uint64_t group; /* 0: the default group */
     int32_t priority;
     uint32_t unused;
@@ -179,4 +179,4 @@ typedef struct spare_page {
     } entries[64];
 } spare_page;
 
-_Static_assert(sizeof(daemon_request) == 536 && sizeof(daemon_reply) == 976, "the wire layout");
+_Static_assert(sizeof(daemon_request) == 544 && sizeof(daemon_reply) == 976, "the wire layout");

@@ -1,5 +1,8 @@
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
+set(cards ${CMAKE_CURRENT_BINARY_DIR}/cards)
+file(MAKE_DIRECTORY ${cards})
+
 file(GLOB sources CONFIGURE_DEPENDS test_*.c)
 foreach(source IN LISTS sources)
   cmake_path(GET source STEM name)
@@ -8,9 +11,13 @@ foreach(source IN LISTS sources)
   target_link_libraries(${name} PRIVATE carpool_loader PkgConfig::cmocka)
   add_dependencies(${name} carpool_command)
   add_test(NAME ${name} COMMAND ${name})
-  set_tests_properties(${name} PROPERTIES TIMEOUT 240)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 240 ENVIRONMENT
+                       "LD_LIBRARY_PATH=${CMAKE_BINARY_DIR}/doubles;CARPOOL_DOUBLE_FOLDER=${cards}")
 endforeach()
 
 add_executable(check_copy check_copy.c)
 target_link_libraries(check_copy PRIVATE carpool_base)
 add_test(NAME check_copy COMMAND check_copy)
+
+add_test(NAME no_violations COMMAND sh -c "! { cat violations && rm violations; } 2>/dev/null"
+         WORKING_DIRECTORY ${cards})

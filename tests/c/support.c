@@ -34,17 +34,19 @@ uint64_t pool_used(void) {
 }
 
 int start_daemon(void **state) {
-    (void)state;
-    char path[64];
+    char path[64], pool[32];
+    text_format(pool, sizeof pool, "%s=%s", *state ? (const char *)*state : "host",
+                *state ? "8M" : "512M");
     text_copy(folder, sizeof folder, "/tmp/carpool-test-XXXXXX");
     REQUIRE(mkdtemp(folder));
     text_format(path, sizeof path, "%s/socket", folder);
     OK(setenv("CARPOOL_SOCKET", path, 1) | setenv("XDG_CONFIG_HOME", folder, 1));
     OK(unsetenv("CARPOOL_SECRET_FILE") | unsetenv("CARPOOL_TRANSPORT"));
+    OK(setenv("CARPOOL_SPILL_DIR", folder, 1) | setenv("OCL_ICD_VENDORS", folder, 1));
     daemon_pid = fork();
     if (daemon_pid == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
-        execl(CARPOOL_COMMAND, "carpool", "daemon", "--pool", "host=512M", NULL);
+        execl(CARPOOL_COMMAND, "carpool", "daemon", "--pool", "host=512M", "--pool", pool, NULL);
         _exit(127);
     }
     uint64_t used = 0;

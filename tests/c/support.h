@@ -18,7 +18,8 @@
 
 _Noreturn void give_up(const char *condition, const char *file, int line);
 
-/* Stopping fails the test if the daemon's sanitizers found anything. */
+/* A test whose state is a device's name gets a pool of 8 MiB there. Stopping fails the test if the
+ * daemon's sanitizers found anything. */
 int start_daemon(void **state);
 int stop_daemon(void **state);
 

@@ -142,10 +142,39 @@ acl_result aclrtMemsetAsync(void *to, size_t room, int32_t value, size_t size, a
     return IN_CONTEXT(CARD_CALL(REQUIRE(size <= room, card_queue(stream, to, NULL, value, size))));
 }
 
+static verdict describe(const void *address, acl_pointer_facts *facts) {
+    facts->location.type = card_place_of(address) ? ASCEND_ON_DEVICE : ASCEND_ON_HOST;
+    return card_place_of(address) < 0 ? CARD_FAULT : CARD_OK;
+}
+
+acl_result aclrtPointerGetAttributes(const void *address, acl_pointer_facts *facts) {
+    return IN_CONTEXT(CARD_CLEAN_UP(describe(address, facts)));
+}
+
+static bool goes(acl_direction direction, const void *to, const void *from) {
+    return direction == (card_place_of(to) > 0 ? ASCEND_TO_DEVICE : 0U) +
+                            (card_place_of(from) > 0 ? ASCEND_FROM_DEVICE : 0U);
+}
+
 acl_result aclrtMemcpyAsync(void *to, size_t room, const void *from, size_t size,
                             acl_direction direction, acl_stream stream) {
-    return IN_CONTEXT(CARD_CALL(REQUIRE(size <= room && direction == ASCEND_ANY_DIRECTION,
+    return IN_CONTEXT(CARD_CALL(REQUIRE(size <= room && goes(direction, to, from) &&
+                                            card_place_of(to) >= 0 && card_place_of(from) >= 0,
                                         card_queue(stream, to, from, 0, size))));
+}
+
+static verdict copy_now(void *to, const void *from, size_t size) {
+    card_stream *stream = NULL;
+    card_stream_create(current, &stream);
+    verdict result = card_queue(stream, to, from, 0, size);
+    card_stream_destroy(stream);
+    return result;
+}
+
+acl_result aclrtMemcpy(void *to, size_t room, const void *from, size_t size,
+                       acl_direction direction) {
+    return IN_CONTEXT(
+        CARD_CALL(REQUIRE(size <= room && goes(direction, to, from), copy_now(to, from, size))));
 }
 
 acl_result aclrtMallocHost(void **address, size_t size) {

@@ -83,6 +83,9 @@ verdict card_map(void *address, uint64_t size, const card_extent *extent, unsign
 verdict card_protect(void *address, uint64_t size, int ordinal, unsigned access);
 verdict card_unmap(void *address, uint64_t size);
 
+/* 1 on a card, 0 pinned, and -1 for ordinary memory. */
+int card_place_of(const void *address);
+
 verdict card_pin_new(uint64_t size, void **address);
 verdict card_pin(void *address, uint64_t size, bool read_only, bool own_address);
 verdict card_locate(void *address, void **device_address);

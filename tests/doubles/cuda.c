@@ -223,3 +223,19 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr *pointer, void *address, unsigned
     *pointer = (uintptr_t)found;
     return result;
 }
+
+/* The rest are for scripts/gpu-check's questions, which they only let run. */
+
+CUresult cuStreamQuery(CUstream stream) {
+    return cuStreamSynchronize(stream);
+}
+
+CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr word, cuuint32_t value, unsigned flags) {
+    (void)stream, (void)value, (void)flags;
+    return IN_CONTEXT(CARD_CALL(card_locate(as_pointer(word), &(void *){NULL})));
+}
+
+CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr word, cuuint32_t value, unsigned flags) {
+    (void)flags;
+    return cuMemcpyAsync(word, (uintptr_t)&value, sizeof value, stream);
+}

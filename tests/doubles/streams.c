@@ -130,6 +130,11 @@ verdict card_unmap(void *address, uint64_t size) {
     return CARD_OK;
 }
 
+int card_place_of(const void *address) {
+    const range *found = find(address);
+    return found ? found->card >= 0 : -1;
+}
+
 verdict card_pin(void *address, uint64_t size, bool read_only, bool own_address) {
     if (find(address) || find((char *)address + size - 1) || (uintptr_t)address % 4096)
         return card_violation("pages of the host are pinned once");

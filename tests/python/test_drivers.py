@@ -2,12 +2,15 @@
 
 import itertools
 import signal
+import struct
+import time
 
 import pytest
 
 import carpool
 from devices import DOUBLED, Device, enter, free_on_card, in_child, set_fuse
-from support import MIB, command, listing, noise, used
+from raw_client import ALLOC, ATTACHMENT, DECLARE, FETCH, HELLO, RawClient
+from support import MIB, command, eventually, fd_count, listing, noise, used
 
 pytestmark = pytest.mark.kinds(*DOUBLED)
 VISIBLE = {"cuda": "CUDA", "hip": "HIP", "ascend": "ASCEND_RT"}
@@ -258,7 +261,6 @@ def test_a_cl_mem_outlives_sleep_and_its_buffer(device):
     import pyopencl
 
     from devices import opencl_queue
-    from support import eventually
 
     queue, fill = opencl_queue()
     neighbour, buffer = carpool.alloc(1, device), carpool.alloc(4096, device)
@@ -276,3 +278,52 @@ def test_a_cl_mem_outlives_sleep_and_its_buffer(device):
     neighbour.close()
     memory.release()
     eventually(lambda: used(device) == 0)
+
+
+@pytest.mark.kinds("cuda")
+def test_a_group_on_two_cards_is_not_starved(device, spawn, restart):
+    restart("--pool", "cuda:0=10M", "--pool", "cuda:1=10M")
+    wide, *narrow = spawn(), spawn(), spawn()
+    wide("with carpool.turn(): held = [carpool.alloc(8 << 20, f'cuda:{i}') for i in (0, 1)]")
+    for index, child in enumerate(narrow):
+        child("with carpool.turn(): held = carpool.alloc(8 << 20, f'cuda:{i}')", i=index)
+    for child in narrow:
+        child.begin("while True:\n with carpool.turn(): time.sleep(0.6)")
+        time.sleep(0.3)
+    wide("with carpool.turn(20): assert not held[1].asleep")
+
+
+@pytest.mark.kinds("cuda")
+def test_an_attachment_from_an_earlier_daemon_still_takes_turns(device, spawn, restart):
+    holder, rival = spawn(), spawn()
+    holder("with carpool.turn(): w = carpool.publish('w', {'a': x}, 'cuda')", x=noise(40 * MIB))
+    restart(*device.pools)
+    holder("carpool.devices()")
+    rival("with carpool.turn(20): held = carpool.alloc(40 << 20, 'cuda')")
+    holder("with carpool.turn(20): assert w.read() == x")
+
+
+@pytest.mark.kinds("cuda")
+def test_declaring_anothers_extent_gives_nothing(device, spawn):
+    owner, client = spawn(), RawClient()
+    owner("w = carpool.publish('w', {'a': b'secret'}, 'cuda')")
+    client.call(HELLO)
+    client.send(ALLOC, size=1)
+    (own,) = struct.unpack_from("<Q", client.socket.recv(4096), 24)
+    fields = {"hold": 2, "device": b"cuda:0", "size": 6}
+    assert client.call(DECLARE, extent=own - 1, kind=ATTACHMENT, **fields)[0] == 0
+    assert client.call(FETCH, **fields)[0] < 0
+    assert listing("ls")[0]["attached"] == 1
+
+
+@pytest.mark.kinds("cuda")
+@in_child
+def test_buffers_on_a_card_keep_no_fds_and_spares_expire_without_a_drain(device):
+    carpool.alloc(1, device).close()
+    before = fd_count()
+    buffers = [carpool.alloc(2 * MIB, device) for _ in range(20)]
+    assert fd_count() <= before + 20  # the double itself keeps one for each handle
+    buffers.clear()
+    set_fuse(1000)
+    eventually(lambda: device.objects() == 0)
+    assert set_fuse(0) == 1000

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import carpool
-from support import COMMAND, MIB, command, eventually, row_of, used
+from support import COMMAND, MIB, command, eventually, row_of, stop_process, used
 
 SERVER = """
 group = carpool.Group('served')
@@ -347,3 +347,78 @@ def test_a_turn_outlives_the_daemon(restart, threads):
         assert is_whole(holder)
     entry.result()
     use(holder)
+
+
+def test_a_turn_can_wait_for_a_helper_that_enters_another_group(threads):
+    rival, small, holder = model("rival", 8 * MIB), model("small", MIB), model("holder")
+    with holder.turn():
+        entry = queue(threads, rival)
+        for _ in range(3):
+            threads.submit(use, small, timeout=10).result()
+    entry.result()
+
+
+def test_tasks_are_nested_in_their_parent_alone_and_only_while_it_is_open():
+    parent, a, b = model("parent", MIB), model("a"), model("b")
+
+    async def hold(group, seconds):
+        async with group.turn(20):
+            await asyncio.sleep(seconds)
+
+    async def serve(delay):
+        await asyncio.sleep(delay)
+        while True:
+            await hold(a, 0.05)
+
+    async def main():
+        async with parent.turn():
+            await asyncio.gather(hold(a, 0.1), hold(b, 0.1))
+            servers = [asyncio.create_task(serve(i / 100)) for i in range(5)]
+            await asyncio.sleep(0.2)
+        await hold(b, 0)
+        assert not any(each.done() for each in servers)
+
+    asyncio.run(main())
+
+
+def test_an_allocation_under_way_is_not_missed(restart, threads):
+    restart("--pool", "host=500M")
+    idle, rival = model("idle"), carpool.Group("rival")
+    growing = threads.submit(idle.alloc, 400 * MIB, on_sleep="discard")
+    eventually(lambda: used() > 400 * MIB)
+    with rival.turn(30):
+        assert not rival.alloc(400 * MIB).asleep
+    assert growing.result().asleep
+
+
+def test_a_turn_that_timed_out_does_not_expose_the_group(daemon, spawn):
+    child = spawn()
+    child("memory = carpool.alloc(6 << 20)")
+    stop_process(daemon.pid)
+    with pytest.raises(TimeoutError):
+        child("with carpool.turn(0.1): pass")
+    os.kill(daemon.pid, signal.SIGCONT)
+    with pytest.raises(MemoryError):
+        model("rival")
+    assert not child("memory.asleep")
+
+
+def test_a_turn_that_ends_while_the_daemon_is_stopped_is_told_of_later(daemon, spawn):
+    child = server(spawn)
+    child(
+        "turn = group.turn().__enter__(); drafts = [carpool.publish(str(i), {}) for i in range(40)]"
+    )
+    stop_process(daemon.pid)
+    child("drafts.clear(); turn.__exit__()")
+    os.kill(daemon.pid, signal.SIGCONT)
+    assert is_whole(model("rival"))
+
+
+def test_constant_memory_that_was_discarded_is_saved_afresh(spawn):
+    child = spawn()
+    child("with carpool.turn(): memory = carpool.alloc(1 << 20, tag='w', on_sleep='constant')")
+    child("carpool.sleep(discard='w')")
+    command("wake", str(child.pid))
+    command("sleep", str(child.pid))
+    child("with carpool.turn() as turn: turn.lost[0].write(b'again')")
+    assert child("carpool.sleep(), carpool.wake(), memory.read(0, 5)") == (None, [], b"again")

@@ -1,6 +1,5 @@
 """PyTorch's tensors in a group: moving a module there, and allocating from it."""
 
-import ctypes
 import threading
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ from carpool._arguments import device_name
 from carpool._arrays import Array
 from carpool._groups import Group
 from carpool._memory import Buffer, OnSleep, PoolMemory, on_sleep_code
-from carpool.torch._tensors import is_plain, named_tensors
+from carpool.torch._tensors import is_plain, named_tensors, return_freed_memory
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -108,14 +107,15 @@ def move(
             tensor.data = tensor.data.to(place)
         if tensor.is_leaf and tensor.grad is not None:
             tensor.grad.data = tensor.grad.data.to(place)
-    # Or the C library would keep the pages of the old copies.
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    return_freed_memory()
     return module
 
 
 # PyTorch keeps bare pointers to these, for as long as any tensor from them lives.
 _allocators: dict["_native.BufferOptions", tuple[int, Any]] = {}
 _allocators_lock = threading.Lock()
+# PyTorch aborts if a pool is collected while any graph is being captured.
+_open_pools: list["MemPool"] = []
 
 
 def _allocator_for(options: "_native.BufferOptions", ordinal: int) -> tuple[int, Any]:
@@ -153,8 +153,14 @@ class MemPool(torch.cuda.MemPool):
         self._slot, allocator = _allocator_for(options, ordinal)
         with torch.cuda.device(ordinal):
             # cuBLAS takes a workspace at its first use, and every model would then share it.
-            torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
+            square = torch.ones(8, 8, device=torch.device("cuda", ordinal))
+            torch.nn.functional.linear(square @ square, square, square[0])
             super().__init__(allocator.allocator())
+        _open_pools.append(self)
+
+    def close(self) -> None:
+        """Lets the pool's memory go, once this object and its tensors have."""
+        _open_pools[:] = [each for each in _open_pools if each is not self]
 
     @property
     def refusal(self) -> str:

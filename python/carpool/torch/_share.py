@@ -5,7 +5,6 @@ saved, and weights that were fused or converted at load are all shared too. The 
 tensors, and a pickle of everything else in the module."""
 
 import copy
-import ctypes
 import io
 import json
 import os
@@ -22,7 +21,7 @@ from carpool import _arrays, _native, _segments
 from carpool._groups import Group
 from carpool._publish import Contents
 from carpool._segments import Segment
-from carpool.torch._tensors import is_plain, measure_private, named_tensors
+from carpool.torch._tensors import is_plain, measure_private, named_tensors, return_freed_memory
 
 Module = TypeVar("Module", bound=torch.nn.Module)
 
@@ -97,8 +96,7 @@ def _point_at(segment: Segment, tensors: dict[str, torch.Tensor]) -> None:
                     f"the segment {segment.name!r} holds another module: {name} does not match"
                 )
             tensor.data = shared
-    # Or the C library would keep the pages of the private copies.
-    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    return_freed_memory()
 
 
 def _publish(draft: _native.Handle, build: Callable[[], Module]) -> Module:

@@ -1,6 +1,7 @@
 """Finds a module's tensors, and measures how much of them is not shared."""
 
 import bisect
+import ctypes
 from collections.abc import Iterator
 from typing import Any
 
@@ -35,6 +36,12 @@ def named_tensors(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]
         for name, value in vars(part).items():
             if name not in ("_parameters", "_buffers"):
                 yield from _tensors_in(f"{prefix}.{name}".lstrip("."), value, set())
+
+
+def return_freed_memory() -> None:
+    """Or the C library and PyTorch would keep what a module's own copies were in."""
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    torch.cuda.empty_cache()
 
 
 def _pool_mappings(listing: str) -> list[list[int]]:

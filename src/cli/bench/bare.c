@@ -1,9 +1,14 @@
-/* Memory that does not come from the pool, for contenders. */
+/* Memory and files that do not come from the pool, for contenders. */
+#include "base/file.h"
 #include "base/text.h"
 #include "cli/bench/bench.h"
 
+#include <fcntl.h>
+#include <limits.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 int ordinary_reserve(uint64_t size, int advice, void **address) {
     void *mapped = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -46,4 +51,27 @@ void bare_memory_close(bare_memory *memory) {
         device->operations->unreserve(device, memory->address, memory->size);
     device->operations->release(device, &memory->extent);
     memory->device = NULL;
+}
+
+int pattern_write(int fd, uint64_t size) {
+    static uint64_t words[MIB / 8];
+    int status = 0;
+    for (uint64_t at = 0; at < size && status == 0; at += sizeof words) {
+        pattern_fill(words, sizeof words, at / 8);
+        status = file_write_at(fd, words, sizeof words, at);
+    }
+    if (status == 0 && fsync(fd))
+        status = fail_errno("cannot write");
+    return status < 0 ? fail_while(status, "%s of test data", size_format(size).text) : 0;
+}
+
+int test_file_open(test_file *file, uint64_t size) {
+    char path[PATH_MAX];
+    text_format(path, sizeof path, "%s/carpool-bench-XXXXXX", getenv("TMPDIR") ?: "/tmp");
+    file->fd = mkostemp(path, O_CLOEXEC);
+    if (file->fd < 0)
+        return fail_errno("cannot make %s", path);
+    unlink(path);
+    text_format(file->path, sizeof file->path, "/proc/self/fd/%d", file->fd);
+    return pattern_write(file->fd, size);
 }

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #define MAX_ROUNDS 32
+#define FITTING_STEP (8 * MIB)
 
 static const struct {
     const char *name;
@@ -38,6 +39,26 @@ const char *bench_name(void) {
     if (!*name)
         text_format(name, sizeof name, "carpool-bench-%d", getpid());
     return name;
+}
+
+typedef struct fitting {
+    const device *device;
+    uint64_t size;
+} fitting;
+
+static int fit_device(const carpool_device_info *info, void *context) {
+    fitting *job = context;
+    uint64_t half = (info->capacity - MIN(info->used, info->capacity)) / 2;
+    if (strcmp(info->name, job->device->name) == 0 || strcmp(info->name, host_device.name) == 0)
+        job->size = MAX(MIN(job->size, half / FITTING_STEP * FITTING_STEP), FITTING_STEP);
+    return 0;
+}
+
+int bench_fit(const device *device, uint64_t *size) {
+    fitting job = {device, *size};
+    int status = carpool_device_list(fit_device, &job);
+    *size = job.size;
+    return status;
 }
 
 static double processor_seconds(pid_t pid) {

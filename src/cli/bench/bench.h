@@ -53,6 +53,21 @@ typedef struct bare_memory {
 int bare_memory_open(bare_memory *memory, const device *device, uint64_t size);
 void bare_memory_close(bare_memory *memory);
 
+/* Lowers a size to half of what the device's pool and the host's have free, so that a small pool
+ * gets a smaller trial. */
+int bench_fit(const device *device, uint64_t *size);
+
+/* The pattern, in the page cache. Close its fd even after a failure. */
+typedef struct test_file {
+    int fd;
+    char path[32];
+} test_file;
+
+int test_file_open(test_file *file, uint64_t size);
+int pattern_write(int fd, uint64_t size);
+
+int load_onto_card(const device *device, json_t *rows);
+
 typedef int suite(const arguments *arguments, json_t *rows);
 suite suite_blocks, suite_small, suite_attach, suite_load;
 suite suite_alloc, suite_sleep, suite_scale, suite_switch;

@@ -1,22 +1,17 @@
 /* The suites "attach" and "load". */
 #include "base/file.h"
-#include "base/text.h"
+#include "base/fork.h"
 #include "cli/bench/bench.h"
 #include "loader/loader.h"
 
-#include <fcntl.h>
-#include <limits.h>
-#include <stdlib.h>
 #include <sys/mman.h>
-#include <unistd.h>
 
 #define SIZE GIB
 #define PAGE (4 * KIB)
 
 /* A run leaves its memory in `segment` or `mapping`, for the check to verify and free. */
 typedef struct job {
-    int fd;
-    char path[32];
+    test_file file;
     carpool_segment *segment;
     char *mapping;
     bool pages_right;
@@ -36,17 +31,6 @@ static int map(job *job, int protection, int flags, int fd) {
     return job->mapping ? 0 : fail_errno("cannot map 1 GiB");
 }
 
-static int write_pattern(int fd) {
-    static uint64_t words[MIB / 8];
-    for (uint64_t at = 0; at < SIZE; at += sizeof words) {
-        pattern_fill(words, sizeof words, at / 8);
-        errno = ENOSPC; /* what a short write means */
-        if (write(fd, words, sizeof words) != sizeof words)
-            return fail_errno("cannot write 1 GiB of test data");
-    }
-    return fsync(fd) ? fail_errno("cannot write 1 GiB of test data") : 0;
-}
-
 static void read_every_page(job *job, const char *address) {
     job->pages_right = true;
     for (uint64_t at = 0; at < SIZE; at += PAGE)
@@ -63,7 +47,7 @@ static int attach_by_carpool(void *context) {
 
 static int attach_plainly(void *context) {
     job *job = context;
-    int status = map(job, PROT_READ, MAP_SHARED, job->fd);
+    int status = map(job, PROT_READ, MAP_SHARED, job->file.fd);
     if (status == 0)
         read_every_page(job, job->mapping);
     return status;
@@ -77,14 +61,15 @@ static int verify_attach(void *context) {
 
 int suite_attach(const arguments *arguments, json_t *rows) {
     (void)arguments;
-    job job = {.fd = memfd_create("carpool-bench", MFD_CLOEXEC)};
+    job job = {.file.fd = memfd_create("carpool-bench", MFD_CLOEXEC)};
     trial trial = {.work = "attach 1 GiB, read every page",
                    .rounds = 15,
                    .context = &job,
                    .verify = verify_attach,
                    .contenders = {{"carpool", attach_by_carpool, NULL},
                                   {"shared memory", attach_plainly, NULL}}};
-    int status = job.fd < 0 ? fail_errno("cannot make shared memory") : write_pattern(job.fd);
+    int status = job.file.fd < 0 ? fail_errno("cannot make shared memory")
+                                 : pattern_write(job.file.fd, SIZE);
     if (status == 0)
         status = carpool_segment_create(bench_name(), SIZE, NULL, &job.segment);
     if (status == 0) {
@@ -96,8 +81,7 @@ int suite_attach(const arguments *arguments, json_t *rows) {
         status = trial_run(&trial, rows);
         carpool_segment_remove(bench_name(), NULL);
     }
-    if (job.fd >= 0)
-        close(job.fd);
+    fd_close(&job.file.fd);
     return status;
 }
 
@@ -105,7 +89,7 @@ static int load_by_carpool(void *context) {
     job *job = context;
     carpool_segment_options options = {.struct_size = sizeof options, .key = "test data"};
     bool loaded = false;
-    return loader_load(bench_name(), job->path, &options, false, &job->segment, &loaded);
+    return loader_load(bench_name(), job->file.path, &options, false, &job->segment, &loaded);
 }
 
 static int read_with_advice(job *job, int advice) {
@@ -113,7 +97,7 @@ static int read_with_advice(job *job, int advice) {
     if (status < 0)
         return status;
     madvise(job->mapping, SIZE, advice);
-    return file_read_at(job->fd, job->mapping, SIZE, 0);
+    return file_read_at(job->file.fd, job->mapping, SIZE, 0);
 }
 
 static int read_plainly(void *job) {
@@ -134,14 +118,11 @@ static int verify_load(void *context) {
 }
 
 int suite_load(const arguments *arguments, json_t *rows) {
-    (void)arguments;
-    char path[PATH_MAX];
-    text_format(path, sizeof path, "%s/carpool-bench-XXXXXX", getenv("TMPDIR") ?: "/tmp");
-    job job = {.fd = mkostemp(path, O_CLOEXEC)};
-    if (job.fd < 0)
-        return fail_errno("cannot make %s", path);
-    unlink(path);
-    text_format(job.path, sizeof job.path, "/proc/self/fd/%d", job.fd);
+    const device *device = NULL;
+    int status = device_find(arguments->device, &device);
+    if (status != 0 || !device_on_host(device))
+        return status != 0 ? status : load_onto_card(device, rows);
+    job job = {0};
     trial trial = {.work = "load 1 GiB from the page cache",
                    .bytes = SIZE,
                    .rounds = 5,
@@ -150,10 +131,10 @@ int suite_load(const arguments *arguments, json_t *rows) {
                    .contenders = {{"carpool", load_by_carpool, NULL},
                                   {"read", read_plainly, NULL},
                                   {"read into huge pages", read_into_huge_pages, NULL}}};
-    int status = write_pattern(job.fd);
+    status = test_file_open(&job.file, SIZE);
     if (status == 0)
         status = trial_run(&trial, rows);
     let_go(&job);
-    close(job.fd);
+    fd_close(&job.file.fd);
     return status;
 }

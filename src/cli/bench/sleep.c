@@ -166,15 +166,6 @@ static int run_trials(job *job, json_t *rows) {
     return status;
 }
 
-/* A small pool gets a smaller trial, which says so. */
-static int fit_size(const carpool_device_info *info, void *context) {
-    job *job = context;
-    uint64_t half = (info->capacity - MIN(info->used, info->capacity)) / 2 / STEP * STEP;
-    if (strcmp(info->name, job->device->name) == 0 || strcmp(info->name, "host") == 0)
-        job->size = MAX(MIN(job->size, half), STEP);
-    return 0;
-}
-
 static int run_with_pinned(job *job, json_t *rows) {
     const driver *driver = job->device->kind->driver;
     driver_visit visit;
@@ -198,7 +189,7 @@ int suite_sleep(const arguments *arguments, json_t *rows) {
     job->fd = -1;
     int status = device_find(arguments->device, &job->device);
     if (status == 0)
-        status = carpool_device_list(fit_size, job);
+        status = bench_fit(job->device, &job->size);
     if (status == 0)
         status = carpool_group_create("bench", NULL, &job->group);
     if (status == 0)

@@ -1,0 +1,137 @@
+"""Checks Carpool on an NVIDIA GPU. Every step runs, whatever the others do, and one report has it
+all. With --pack alone, it makes build/gpu-check for a machine that has no network."""
+
+import argparse
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+CARPOOL = [sys.executable, "-m", "carpool"]
+LAST_LINES = 150
+
+MACHINE = """
+import platform, shutil, subprocess, torch
+print(platform.platform(), "Python", platform.python_version(), "PyTorch", torch.__version__)
+if shutil.which("nvidia-smi"):
+    subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv"])
+"""
+
+# There is no network, so the weights are random. Their size and the work on them are real.
+MODELS = """
+import sys, transformers
+transformers.logging.disable_progress_bar()
+for layers in 6, 12:
+    config = transformers.GPT2Config(n_layer=layers)
+    transformers.GPT2LMHeadModel(config).save_pretrained(f"{sys.argv[1]}/{layers}")
+print("two GPT-2 models with random weights")
+"""
+
+
+def plan(folder, rehearse, doubles):
+    """Each step's seconds and commands. The seconds add up to less than eight minutes, and what a
+    step does not use goes to the next."""
+    drivers = ["--doubles", doubles] if rehearse else ["--real"]
+    pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-p", "pytest_timeout"]
+    pytest += ["-v", "-ra", "--no-header", "--tb=short", "--timeout=60", "--kind=cuda", *drivers]
+    models = ["--model", folder / "6", "--model", folder / "12"]
+    return {
+        "machine": (30, [[sys.executable, "-c", MACHINE], [*CARPOOL, "devices"]]),
+        "questions": (40, [[sys.executable, ROOT / "tests/gpu/questions.py"]]),
+        "bench": (50, [[*CARPOOL, "bench", "alloc", "sleep", "load", "--device", "cuda:0"]]),
+        "pytorch": (90, [[*pytest, "tests/python/test_torch_groups.py"]]),
+        "conformance": (170, [[*pytest, "tests/python/test_conformance.py"]]),
+        "switch": (
+            85,
+            [
+                [sys.executable, "-c", MODELS, folder],
+                [*CARPOOL, "bench", "switch", *models, "--device", "host" if rehearse else "cuda"],
+            ],
+        ),
+    }
+
+
+def run(command, deadline, log):
+    """Gives the verdict. Whatever the command started ends with it."""
+    streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": subprocess.STDOUT}
+    with subprocess.Popen(command, cwd=ROOT, start_new_session=True, **streams) as process:
+        try:
+            return "FAILED" if process.wait(max(deadline - time.monotonic(), 0)) else "passed"
+        except subprocess.TimeoutExpired:
+            return "OUT OF TIME"
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def run_step(commands, deadline):
+    """With a daemon of its own, so that it starts from an empty card."""
+    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "a+") as log:
+        os.environ["CARPOOL_SOCKET"] = f"{folder}/socket"
+        with subprocess.Popen([*CARPOOL, "daemon"], stderr=subprocess.PIPE, text=True) as daemon:
+            try:
+                if "serving" not in (line := daemon.stderr.readline()):
+                    print(line, file=log, flush=True)
+                verdicts = [run(command, deadline, log) for command in commands]
+            finally:
+                daemon.kill()
+        log.seek(0)
+        lines = log.buffer.read().decode(errors="replace").strip().splitlines()
+    if len(lines) > 2 * LAST_LINES:
+        lines[LAST_LINES:-LAST_LINES] = ["[...]"]
+    verdict = next((each for each in verdicts if each != "passed"), "passed")
+    only_skips = lines and " skipped" in lines[-1] and " passed" not in lines[-1]
+    return "skipped" if verdict == "passed" and only_skips else verdict, "\n".join(lines)
+
+
+def write_report(path, title, results):
+    rows = [f"| {name} | {verdict} | {took:.0f} |" for name, verdict, took, _ in results]
+    parts = [f"## {name}\n\n```\n{output}\n```\n" for name, _, _, output in results]
+    table = ["| Step | Result | Seconds |", "|---|---|--:|", *rows]
+    path.write_text("\n".join([f"# {title}", "", *table, "", *parts]))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
+    names = list(plan(Path(), False, None))
+    parser.add_argument(
+        "steps", nargs="*", metavar="STEP", help=f"{', '.join(names)} (default: all)"
+    )
+    parser.add_argument("--report", type=Path, default=ROOT / "build" / "gpu-check.md")
+    parser.add_argument("--rehearse", action="store_true", help="on a double of the driver")
+    parser.add_argument("--bundle", type=Path, required=True, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if unknown := set(options.steps) - set(names):
+        parser.error(f"there is no step {unknown.pop()!r}")
+    source = options.bundle / "source"
+    title = f"Carpool {source.read_text().strip() if source.exists() else ''} on "
+    title += "a double of the CUDA driver: a rehearsal" if options.rehearse else "an NVIDIA GPU"
+    options.report.parent.mkdir(parents=True, exist_ok=True)
+    results, deadline = [], time.monotonic()
+    with tempfile.TemporaryDirectory() as name:
+        folder, doubles = Path(name), options.bundle / "doubles"
+        os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTHONUNBUFFERED="1")
+        if options.rehearse:
+            os.environ["CARPOOL_DOUBLE_FOLDER"] = name
+            os.environ["LD_LIBRARY_PATH"] = (
+                f"{doubles}:{os.environ.get('LD_LIBRARY_PATH', doubles)}"
+            )
+        for step, (seconds, commands) in plan(folder, options.rehearse, doubles).items():
+            deadline, began = deadline + seconds, time.monotonic()
+            if step in (options.steps or names):
+                verdict, output = run_step(commands, deadline)
+                results.append((step, verdict, time.monotonic() - began, output))
+                write_report(options.report, title, results)
+                print(f"{step}: {verdict}", flush=True)
+    print(f"The report is {options.report}")
+    good = ("passed", "skipped") if options.rehearse else ("passed",)
+    return any(verdict not in good for _, verdict, _, _ in results)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
