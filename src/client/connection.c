@@ -336,9 +336,14 @@ static int lock_connection(instant deadline) {
 }
 
 bool connection_is_alive(void) {
+    static instant seen; /* the look costs more than a small allocation does */
     if (pthread_mutex_trylock(&lock))
         return true;
-    bool alive = daemon_fd >= 0 && poll(&(struct pollfd){.fd = daemon_fd}, 1, 0) <= 0;
+    instant now = clock_now();
+    bool recent = now - seen < 100 * MICROSECOND;
+    bool alive = daemon_fd >= 0 && (recent || poll(&(struct pollfd){.fd = daemon_fd}, 1, 0) <= 0);
+    if (alive && !recent)
+        seen = now;
     pthread_mutex_unlock(&lock);
     return alive;
 }

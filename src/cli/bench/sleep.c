@@ -91,6 +91,17 @@ static int copy_out_and_wipe(void *context) {
                       : job->device->operations->zero(job->device, job->address, job->size);
 }
 
+/* A sleep has just freed as much, and a hypervisor is quicker to supply pages that were. */
+static int copy_out_and_free_as_much(void *context) {
+    job *job = context;
+    bare_memory memory = {0};
+    int status = copy_out(job);
+    if (status == 0)
+        status = bare_memory_open(&memory, job->device, job->size);
+    bare_memory_close(&memory);
+    return status;
+}
+
 static int check(job *job, const char *address) {
     int status = 0;
     for (uint64_t at = 0; at < job->size && status == 0; at += STEP) {
@@ -150,7 +161,8 @@ static int run_trials(job *job, json_t *rows) {
         {{"carpool", sleep_group, NULL}, {on_host ? "write" : "copy to pinned", copy_out, NULL}},
         {{"carpool", wake_group, sleep_group},
          {on_host ? "read into resident memory" : "copy from pinned", copy_in, copy_out_and_wipe},
-         {on_host ? "read into new memory" : NULL, copy_into_new_memory, copy_out}},
+         {on_host ? "read into new memory" : NULL, copy_into_new_memory,
+          copy_out_and_free_as_much}},
         {{"carpool", sleep_group, scribble}}};
     int status = 0;
     for (size_t i = 0; i < COUNT_OF(works) && status == 0; i++) {
