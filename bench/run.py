@@ -1,6 +1,7 @@
 """Measures Carpool beside other tools and the machine's limits. Fails if a target is missed."""
 
 import argparse
+import math
 import os
 import subprocess
 import sys
@@ -9,11 +10,23 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import pool
 import segments
 import transfers
 from harness import OURS, Footprint, Result
 
-SUITES = ("blocks", "small", "attach", "load", "workers", "idle")
+SUITES = (
+    "blocks",
+    "small",
+    "attach",
+    "load",
+    "workers",
+    "idle",
+    "alloc",
+    "sleep",
+    "scale",
+    "switch",
+)
 
 
 @contextmanager
@@ -30,6 +43,8 @@ def own_daemon() -> Iterator[int]:
 
 
 def duration(seconds: float) -> str:
+    if math.isnan(seconds):
+        return "-"
     for unit, scale in (("s", 1), ("ms", 1e3), ("µs", 1e6)):
         if seconds * scale >= 1:
             return f"{seconds * scale:.3g} {unit}"
@@ -99,10 +114,12 @@ def main() -> int:
     timed, met = [], True
     with own_daemon() as daemon_pid:
         for suite in arguments.suites or SUITES:
-            run = getattr(transfers, suite, None) or getattr(segments, suite)
+            (run,) = (
+                vars(each)[suite] for each in (transfers, segments, pool) if suite in vars(each)
+            )
             for result in run(daemon_pid) if suite == "idle" else run():
                 met &= show(result)
-                timed += [result] if isinstance(result, Result) else []
+                timed += [result] if isinstance(result, Result) and len(result.samples) > 1 else []
     if arguments.chart and timed:
         draw(timed, arguments.chart)
     return 0 if met else 1

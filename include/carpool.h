@@ -1,4 +1,5 @@
-/* Carpool: named memory that outlives processes, and one-sided transfers between them.
+/* Carpool: accelerator and host memory that processes share, take turns with, and move between
+ * them.
  *
  * Conventions
  * - A function that returns int gives 0 or a negative errno. carpool_error() then has the cause in

@@ -174,6 +174,17 @@ class Group:
         From its first turn on, this group may be put to sleep whenever it is outside one."""
         return Turn(self, timeout)
 
+    def close(self) -> None:
+        """Closes its buffers. As ever, arrays keep their own memory alive."""
+        for buffer in list(self._buffers.values()):
+            buffer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
     def __repr__(self) -> str:
         return f"<carpool.Group {self.name!r}>"
 

@@ -66,7 +66,7 @@ static const subcommand subcommands[] = {
      "measure this machine, beside its limits",
      "  Suites: blocks, small, attach, load, alloc, sleep, scale (the default is all of those), "
      "and\n"
-     "  switch, which needs PyTorch and transformers. They need 6 GiB of memory and 4 GiB of "
+     "  switch, which needs PyTorch and transformers. They need 6 GiB of memory and 2 GiB of "
      "disk.\n"
      "  --device D   for load, alloc, sleep and switch (default: host)\n"
      "  --model M    twice, for switch: a folder or a name on Hugging Face (default: two "

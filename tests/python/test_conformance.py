@@ -268,8 +268,8 @@ def test_random_sleeps_wakes_and_frees(device):
             assert buffer.asleep or buffer.read(0, 64) == (
                 bytes(64) if seed is None else noise(64, seed)
             )
-    for buffer in live:
-        buffer.close()
+    for group in groups:
+        group.close()
     assert used(device) == used("host") == 0
 
 
