@@ -235,7 +235,7 @@ const char *carpool_segment_key(const carpool_segment *segment);
 /* ---- Memory and devices ---------------------------------------------------------------------- */
 
 /* Copies between the host and a device, or within either, after this process's work on that device
- * has ended. It need not be pool memory; if it is, it must be awake. */
+ * has ended. It need not be pool memory; if it is, and is asleep, -EBUSY. */
 int carpool_memory_copy(const char *device, void *to, const void *from, uint64_t size);
 
 /* Where kernels on `device` find a byte of a host buffer or segment. For a card, the memory is then

@@ -12,6 +12,8 @@ FOREVER = -1.0
 def seconds(value: float | None, what: str = "timeout") -> float:
     if value is None:
         return FOREVER
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"the {what} must be None or a number of seconds, not {value!r}")
     if not value >= 0:
         raise ValueError(f"the {what} must be None or a number of seconds, not {value!r}")
     return float(value)

@@ -191,6 +191,8 @@ def copy_into(room: Array, source: Array) -> None:
     """Fills contiguous memory with an array's items in row-major order, between any devices."""
     if not source.size:
         return
+    if _native.memory_is_asleep(source.address):
+        raise BufferError("the memory is asleep; wake it, or take a turn")
     if not source.is_row_major():
         gathered = room if is_on_host(room.device) else describe(bytearray(source.size))
         _native.gather(gathered.view(), _on_host(source).view())

@@ -3,6 +3,7 @@
 import contextvars
 import itertools
 import threading
+import warnings
 import weakref
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex
@@ -17,10 +18,6 @@ if TYPE_CHECKING:
 
 Tags = str | Iterable[str]
 WAKE_TIMEOUT = 10.0
-
-
-def _tuple_of(tags: Tags | None) -> tuple[str, ...] | None:
-    return None if tags is None else (tags,) if isinstance(tags, str) else tuple(tags)
 
 
 class _Entry:
@@ -119,6 +116,22 @@ class Group:
         self.priority = priority
         self._buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
         self._losses: list[_native.Loss] = []  # heard from the library, and not yet passed on
+        self._tags: set[str | None] = set()  # that have ever been used
+
+    def _use(self, tag: str | None) -> _native.Handle | None:
+        if tag is not None and not isinstance(tag, str):
+            raise TypeError(f"a tag must be a str, not {tag!r}")
+        self._tags.add(tag)
+        return self._handle
+
+    def _choose(self, tags: Tags | None) -> tuple[str, ...] | None:
+        if tags is None:
+            return None
+        chosen = (tags,) if isinstance(tags, str) else tuple(tags)
+        for tag in chosen:
+            if isinstance(tag, str) and tag not in self._tags:
+                warnings.warn(f"{self!r} has never had the tag {tag!r}", stacklevel=3)
+        return chosen
 
     def _take_losses(self) -> list[Buffer]:
         lost = []
@@ -142,7 +155,7 @@ class Group:
         """Gives zeroed memory. Raises MemoryError if the pool or a quota refuses; after that,
         touching it cannot fail. "constant" memory is saved at its first sleep only."""
         size = natural(size, "size")
-        options = self._handle, device_name(device), tag, on_sleep_code(on_sleep)
+        options = self._use(tag), device_name(device), tag, on_sleep_code(on_sleep)
         handle, name, address = _native.buffer_alloc(size, options)
         buffer = self._buffers[address] = Buffer(handle, size, name, tag)
         return buffer
@@ -160,13 +173,15 @@ class Group:
     ) -> None:
         """Gives back the memory with these tags, or all, and keeps its addresses. Buffers with a
         tag in `discard` are not saved this time. If it raises, nothing has changed."""
-        _native.group_sleep(self._handle, seconds(timeout), _tuple_of(tags), _tuple_of(discard))
+        _native.group_sleep(
+            self._handle, seconds(timeout), self._choose(tags), self._choose(discard)
+        )
 
     def wake(
         self, tags: Tags | None = None, *, timeout: float | None = WAKE_TIMEOUT
     ) -> list[Buffer]:
         """All or nothing. Gives the buffers that were discarded, and now read as zeros."""
-        _native.group_wake(self._handle, seconds(timeout), _tuple_of(tags), self._losses)
+        _native.group_wake(self._handle, seconds(timeout), self._choose(tags), self._losses)
         return self._take_losses()
 
     def turn(self, timeout: float | None = None) -> Turn:
@@ -191,3 +206,9 @@ class Group:
 
 default = Group.__new__(Group)
 default._begin("default", 0)
+
+
+def or_default(group: Group | None) -> Group:
+    if group is not None and not isinstance(group, Group):
+        raise TypeError(f"expected a carpool.Group, not {group!r}")
+    return group or default

@@ -182,7 +182,9 @@ def options(
         raise ValueError(f"the mode must be from 0o1 to 0o777, not {mode:#o}")
     version = natural(newer_than or 0, "version")
     place = device_name(device), key, seconds(timeout), version
-    return *place, _ACCESS_CODES[access], mode, replace, group._handle if group else None, tag
+    from carpool._groups import or_default  # which imports this module
+
+    return *place, _ACCESS_CODES[access], mode, replace, or_default(group)._use(tag), tag
 
 
 def open(

@@ -38,8 +38,23 @@ static PyObject *memory_cl_mem(MODULE, PyObject *arguments) {
 
 static PyObject *memory_is_attached(MODULE, PyObject *number) {
     void *address = NULL;
-    return as_address(number, &address) ? PyBool_FromLong(carpool_private_is_attached(address))
+    return as_address(number, &address) ? PyBool_FromLong(carpool_private_inspect(address).attached)
                                         : NULL;
+}
+
+static PyObject *memory_is_asleep(MODULE, PyObject *number) {
+    void *address = NULL;
+    return as_address(number, &address) ? PyBool_FromLong(carpool_private_inspect(address).asleep)
+                                        : NULL;
+}
+
+static PyObject *memory_is_in_other_group(MODULE, PyObject *arguments) {
+    void *address = NULL;
+    carpool_group *group = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O&", as_address, &address, as_group, &group))
+        return NULL;
+    memory_facts facts = carpool_private_inspect(address);
+    return PyBool_FromLong(facts.is_buffer && facts.group != group);
 }
 
 PyMethodDef device_methods[] = {
@@ -47,4 +62,6 @@ PyMethodDef device_methods[] = {
     {"memory_device_address", memory_device_address, METH_VARARGS, NULL},
     {"memory_cl_mem", memory_cl_mem, METH_VARARGS, NULL},
     {"memory_is_attached", memory_is_attached, METH_O, NULL},
+    {"memory_is_asleep", memory_is_asleep, METH_O, NULL},
+    {"memory_is_in_other_group", memory_is_in_other_group, METH_VARARGS, NULL},
     {0}};

@@ -48,8 +48,15 @@ int carpool_private_buffer_alloc(uint64_t size, const carpool_buffer_options *op
 /* Fails as an allocation would for its options alone. */
 int carpool_private_buffer_check(const carpool_buffer_options *options);
 
-/* Whether an address is in a segment that this process has open. */
-bool carpool_private_is_attached(const void *address);
+/* What this process has at an address. All is zero if that is not pool memory. */
+typedef struct memory_facts {
+    bool attached; /* it is in a segment that is open */
+    bool asleep;
+    bool is_buffer;
+    const carpool_group *group; /* only to compare; NULL for the default group */
+} memory_facts;
+
+memory_facts carpool_private_inspect(const void *address);
 
 /* On whose behalf a turn begins. It is nested in the open turn whose label is `outer`, in what that
  * is nested in, and, unless it is awaited, in the turns of the same thread. 0 matches nothing. */

@@ -9,8 +9,6 @@ static int set(const char *job, const arguments *arguments) {
     int32_t priority = 0;
     int count = arguments->memories.count;
     int status = arguments->priority ? parse_priority(arguments->priority, &priority) : 0;
-    if (!arguments->priority && !count)
-        return fail(EINVAL, "give --priority or --memory");
     for (int i = 0; i < count && status == 0; i++) {
         const device *device = NULL;
         status = parse_rule(arguments->memories.values[i], false, &rules[i]);

@@ -25,15 +25,15 @@ static void show_problems(json_t *rows) {
         json_object_set(row, "model", json_object_get(row, "problem"));
         json_object_del(row, "capacity");
         json_object_del(row, "used");
+        json_object_del(row, "reserved");
     }
 }
 
 int command_devices(const arguments *arguments) {
-    static const column columns[] = {{"NAME", "name", CELL_TEXT},
-                                     {"CAPACITY", "capacity", CELL_SIZE},
-                                     {"USED", "used", CELL_SIZE},
-                                     {"NOTE", "model", CELL_TEXT},
-                                     {0}};
+    static const column columns[] = {
+        {"NAME", "name", CELL_TEXT},  {"CAPACITY", "capacity", CELL_SIZE},
+        {"USED", "used", CELL_SIZE},  {"RESERVED", "reserved", CELL_SIZE},
+        {"NOTE", "model", CELL_TEXT}, {0}};
     json_t *rows = json_array();
     int status = carpool_device_list(add_device, rows);
     if (!arguments->json)

@@ -142,6 +142,8 @@ static int parse(const subcommand *subcommand, int count, char **words, argument
     arguments->word_count = count - optind;
     if (arguments->word_count < subcommand->least_words)
         return fail(EINVAL, "'%s' needs more arguments", subcommand->name);
+    if (subcommand->run == command_set && !arguments->priority && !arguments->memories.count)
+        return fail(EINVAL, "give --priority or --memory");
     if (arguments->word_count > subcommand->most_words)
         return fail(EINVAL, "'%s' does not expect \"%s\"", subcommand->name,
                     arguments->words[subcommand->most_words]);

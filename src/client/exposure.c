@@ -180,6 +180,8 @@ int carpool_memory_copy(const char *device_name, void *to, const void *from, uin
         return status;
     if (size && (!to || !from))
         return fail(EINVAL, "cannot copy to or from NULL");
+    if (size && (carpool_private_inspect(to).asleep || carpool_private_inspect(from).asleep))
+        return fail(EBUSY, "the memory is asleep; wake it, or take a turn");
     status = device->operations->drain(device);
     if (status == 0)
         status = device->operations->copy(device, to, from, size);

@@ -16,12 +16,15 @@ static hold *find(const pin *range) {
     return found;
 }
 
-bool carpool_private_is_attached(const void *address) {
+memory_facts carpool_private_inspect(const void *address) {
+    memory_facts facts = {0};
     fork_lock();
     const hold *found = find(&(pin){.address = address});
-    bool attached = found && found->kind == HOLD_ATTACHMENT;
+    if (found)
+        facts = (memory_facts){found->kind == HOLD_ATTACHMENT, found->state != HOLD_AWAKE,
+                               found->kind == HOLD_BUFFER, found->group->id ? found->group : NULL};
     fork_unlock();
-    return attached;
+    return facts;
 }
 
 int pin_take(pin *pin) {

@@ -12,19 +12,27 @@ static bool same_numbers(const int64_t *a, const int64_t *b, uint32_t count) {
     return !count || memcmp(a, b, count * sizeof *a) == 0;
 }
 
-static bool same_tensor(const carpool_tensor *a, const carpool_tensor *b) {
-    return b && strcmp(a->dtype, b->dtype) == 0 && a->offset == b->offset &&
-           a->dimensions == b->dimensions && same_numbers(a->shape, b->shape, a->dimensions) &&
-           same_numbers(a->strides, b->strides, a->dimensions);
+/* NULL if there is none. */
+static const char *difference(const carpool_tensor *a, const carpool_tensor *b) {
+    if (!b)
+        return "it is missing";
+    if (strcmp(a->dtype, b->dtype) != 0)
+        return "its dtype has changed";
+    if (a->dimensions != b->dimensions || !same_numbers(a->shape, b->shape, a->dimensions))
+        return "its shape has changed";
+    if (!same_numbers(a->strides, b->strides, a->dimensions))
+        return "its strides have changed";
+    return a->offset == b->offset ? NULL : "it has moved; keep the tensors' order and ties";
 }
 
 static int check_layout(const carpool_segment *old, const carpool_segment *newer) {
     unsigned long long version = newer->info.version;
     for (size_t i = 0; table_tensor(&old->table, i); i++) {
         const carpool_tensor *tensor = table_tensor(&old->table, i);
-        if (!same_tensor(tensor, table_find_tensor(&newer->table, tensor->name)))
-            return fail(EINVAL, "the layout of version %llu differs at the tensor \"%s\"", version,
-                        tensor->name);
+        const char *how = difference(tensor, table_find_tensor(&newer->table, tensor->name));
+        if (how)
+            return fail(EINVAL, "the layout of version %llu differs at the tensor \"%s\": %s",
+                        version, tensor->name, how);
     }
     if (old->table.tensors.count != newer->table.tensors.count)
         return fail(EINVAL, "the layout of version %llu has more tensors", version);

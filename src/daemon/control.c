@@ -33,19 +33,23 @@ static bool has_work(const tenant_group *group, order_kind kind) {
     LIST_FOREACH(hold, &group->holds, link)
         if (hold_can_sleep(hold) && hold->asleep == (kind == ORDER_WAKE))
             return true;
-    return group->order.taken;
+    return false;
 }
 
-/* Gives 0 once the group has obeyed. A group that slept and has woken for a turn since then has. */
+/* Gives 0 once the group has obeyed. A group that slept and has woken for a turn since then has.
+ * None is woken twice, or groups that do not fit together would evict each other for ever. */
 static int command_group(tenant_group *group, order_kind kind, instant since, instant now) {
     bool obeyed = group_has_obeyed(group, kind, since);
     if (obeyed && group->refusal)
         return fail(group->refusal == EAGAIN || group->refusal == EINPROGRESS ? EIO
                                                                               : group->refusal,
                     "pid %d %s", group->tenant->who.pid, group->reason);
-    if (obeyed || (kind == ORDER_SLEEP && group->slept_at >= since) || !has_work(group, kind))
-        return 0;
     title title = title_of(group->tenant, group);
+    if (kind == ORDER_WAKE && group->woke_at >= since && has_work(group, kind))
+        return fail(ENOMEM, "%s was put back to sleep, for there is no room for all", title.text);
+    if (obeyed || (kind == ORDER_SLEEP && group->slept_at >= since) ||
+        !(has_work(group, kind) || group->order.taken))
+        return 0;
     if (!LIST_EMPTY(&group->turns))
         return fail(EINPROGRESS, "%s is in its turn", title.text);
     order_group(group, kind, now);

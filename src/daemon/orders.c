@@ -88,8 +88,8 @@ int serve_report(exchange *exchange) {
         group->obeyed = request->kind;
         group->obeyed_at = clock_now();
         group->refusal = (int)(request->mode % 4096);
-        if (request->kind == ORDER_SLEEP && !group->refusal)
-            group->slept_at = group->obeyed_at;
+        if (!group->refusal)
+            *(request->kind == ORDER_SLEEP ? &group->slept_at : &group->woke_at) = group->obeyed_at;
         text_copy(group->reason, sizeof group->reason, request->name);
         text_make_printable(group->reason);
     }

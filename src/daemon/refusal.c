@@ -78,6 +78,7 @@ static void append_holders(char *text, size_t capacity, const claim *claim, cons
 
 static void append_obstacle(char *text, size_t capacity, const claim *claim, const limit *limit) {
     const tenant_group *each = NULL, *stuck = NULL;
+    bool idle = false;
     LIST_FOREACH(each, &claim->group->tenant->state->turn_takers, taker_link) {
         if (each == claim->group || !bytes_held(each, limit, true))
             continue;
@@ -86,10 +87,15 @@ static void append_obstacle(char *text, size_t capacity, const claim *claim, con
             return;
         }
         stuck = each->stuck ? each : stuck;
+        idle |= LIST_EMPTY(&each->turns);
     }
-    if (stuck && limit->lack <= limit->used)
-        text_append(text, capacity, "; the turn of %s cannot end while this waits",
+    if (stuck)
+        text_append(text, capacity,
+                    "; the turn of %s cannot end while this waits, as far as Carpool can tell: see "
+                    "\"nested\" in docs/groups.md",
                     title_of(stuck->tenant, stuck).text);
+    else if (idle && !claim->enters && !claim->inside)
+        text_append(text, capacity, "; only in a turn are idle groups put to sleep");
 }
 
 int refuse(const claim *claim, const limit *limit) {
@@ -103,9 +109,11 @@ int refuse(const claim *claim, const limit *limit) {
         text_append(text, sizeof text, "uid %u's quota of ", job->uid);
     text_append(text, sizeof text, "%s, and %s is needed", size_format(limit->capacity).text,
                 size_format(claim->need[limit->pool->index]).text);
-    append_obstacle(text, sizeof text, claim, limit);
-    append_holders(text, sizeof text, claim, limit);
-    text_append(text, sizeof text, "; see 'carpool ps' and 'carpool ls'");
+    if (limit->lack <= limit->used) { /* or it would not fit even alone */
+        append_obstacle(text, sizeof text, claim, limit);
+        append_holders(text, sizeof text, claim, limit);
+        text_append(text, sizeof text, "; see 'carpool ps' and 'carpool ls'");
+    }
     text_make_printable(text); /* it may have been cut inside a character */
     return fail(ENOMEM, "%s", text);
 }

@@ -77,7 +77,7 @@ struct tenant_group {
 
     order order;
     order_kind obeyed; /* the last order reported on, if nothing has woken since */
-    instant obeyed_at, slept_at;
+    instant obeyed_at, slept_at, woke_at;
     int refusal;
     char reason[NAME_CAPACITY];
 

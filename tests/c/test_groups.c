@@ -47,6 +47,8 @@ static void a_group_outlives_its_handle_and_tells_of_losses(void **state) {
     swap_word(cache, 2);
     OK(carpool_group_sleep(model.group, 10, NULL));
     assert_true(carpool_buffer_asleep(kept));
+    assert_int_equal(carpool_memory_copy(NULL, &(char){0}, carpool_buffer_address(kept), 1),
+                     -EBUSY);
     void *lost = NULL;
     carpool_turn *turn = NULL;
     carpool_turn_options options = {sizeof options, note_loss, &lost};

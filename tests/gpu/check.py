@@ -16,10 +16,12 @@ CARPOOL = [sys.executable, "-m", "carpool"]
 LAST_LINES = 150
 
 MACHINE = """
-import platform, shutil, subprocess, torch
+import os, platform, shutil, subprocess, sys, torch
 print(platform.platform(), "Python", platform.python_version(), "PyTorch", torch.__version__)
 if shutil.which("nvidia-smi"):
     subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv"])
+if "CARPOOL_DOUBLE_FOLDER" not in os.environ and not torch.cuda.is_available():
+    sys.exit("PyTorch finds no GPU")
 """
 
 # There is no network, so the weights are random. Their size and the work on them are real.

@@ -288,8 +288,8 @@ def test_a_group_on_two_cards_is_not_starved(device, spawn, restart):
     for index, child in enumerate(narrow):
         child("with carpool.turn(): held = carpool.alloc(8 << 20, f'cuda:{i}')", i=index)
     for child in narrow:
-        child.begin("while True:\n with carpool.turn(): time.sleep(0.6)")
-        time.sleep(0.3)
+        child.begin("while True:\n with carpool.turn(): time.sleep(1.4)")
+        time.sleep(0.7)
     wide("with carpool.turn(20): assert not held[1].asleep")
 
 

@@ -180,3 +180,28 @@ def test_a_trainer_updates_a_running_worker(spawn):
 def test_mistakes_are_named(action, words):
     with pytest.raises(ValueError, match=words):
         action()
+
+
+def test_an_array_that_is_asleep_is_refused_as_a_source():
+    import numpy as np
+
+    group = carpool.Group("source")
+    array = np.from_dlpack(group.alloc(4096))
+    group.sleep()
+    for source in (array, array[::2]):
+        with pytest.raises(BufferError, match="asleep"):
+            carpool.publish("copy", {"x": source})
+        with pytest.raises(BufferError, match="asleep"):
+            carpool.Group("other").alloc(4096).write(source)
+
+
+def test_a_mistyped_tag_is_pointed_out():
+    group = carpool.Group("tagged")
+    kept = group.alloc(4096, tag="weights")
+    with pytest.warns(UserWarning, match="never had the tag 'wieghts'"):
+        group.sleep("wieghts")
+    assert not kept.asleep
+    with pytest.raises(TypeError, match="a tag must be a str"):
+        group.alloc(1, tag=3)
+    with pytest.raises(TypeError, match=r"expected a carpool\.Group"):
+        carpool.open("any", group="tagged")

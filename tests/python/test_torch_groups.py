@@ -62,6 +62,8 @@ def test_moved_modules_take_turns_and_can_be_trained(device, place):
         torch.testing.assert_close(modules[0](tokens), reference(tokens))
         assert modules[0].extras[1].item() == 7
 
+    with pytest.raises((BufferError, MemoryError)), pytest.warns(match="from another group"):
+        carpool.torch.move(modules[1][1], carpool.Group("thief"), device)
     before = reference[0].weight.data_ptr()
     with pytest.raises(MemoryError):
         carpool.torch.move(reference, carpool.Group("no room"), device)

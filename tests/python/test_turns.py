@@ -130,7 +130,7 @@ def test_a_turn_may_end_on_another_thread(threads):
     use(rival)
 
 
-@pytest.mark.parametrize("length", [0.02, 1.3])
+@pytest.mark.parametrize("length", [0.02, 2.6])
 def test_overlapping_entries_do_not_starve_a_rival(threads, length):
     rival, busy, done = model("rival"), model("busy"), threading.Event()
 
@@ -143,7 +143,7 @@ def test_overlapping_entries_do_not_starve_a_rival(threads, length):
     servers = [threads.submit(serve, length * i / 4) for i in range(4)]
     time.sleep(length)
     try:
-        use(rival, timeout=20)
+        use(rival, timeout=30)
     finally:
         done.set()
     assert [each.exception() for each in servers] == [None] * 4
@@ -172,7 +172,7 @@ def test_turns_that_cannot_fit_are_refused_rather_than_deadlocked(threads):
     barrier = threading.Barrier(2)
 
     def grow(group):
-        with group.turn(), group.alloc(4 * MIB):
+        with group.turn(20), group.alloc(4 * MIB):
             barrier.wait()
             group.alloc(4 * MIB).close()
 
@@ -316,6 +316,24 @@ def test_sleep_and_wake_from_outside(spawn):
         time.sleep(0.3)
         members[0]("turn.__exit__()")
     assert sleeping.returncode == 0 and used() == 0
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_waking_groups_that_do_not_fit_together_fails(spawn, processes):
+    members = [spawn(CARPOOL_JOB="crowded") for _ in range(processes)]
+    for index in range(2):
+        members[index % processes](SERVER + f"kept{index} = memory", size=6 * MIB, policy="save")
+    command("sleep", "crowded")
+    assert "no room for all" in command("wake", "crowded", "--timeout", "20", status=1)
+
+
+def test_a_refusal_says_when_a_turn_would_help():
+    idle = model("idle")
+    with pytest.raises(MemoryError, match="only in a turn are idle groups put to sleep"):
+        carpool.Group("late").alloc(6 * MIB)
+    with pytest.raises(MemoryError, match=r"11 MiB is needed$"):
+        carpool.Group("huge").alloc(11 * MIB)
+    use(idle)
 
 
 def test_a_busy_job_can_be_put_to_sleep(spawn):

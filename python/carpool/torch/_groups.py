@@ -1,6 +1,7 @@
 """PyTorch's tensors in a group: moving a module there, and allocating from it."""
 
 import threading
+import warnings
 from typing import Any, TypeVar
 
 import torch
@@ -64,10 +65,16 @@ class _Storage:
 
 
 def _storages_of(module: torch.nn.Module) -> list[_Storage]:
+    for name, part in module.named_modules():
+        if isinstance(vars(part).get("_packed_params"), torch.ScriptObject):
+            raise ValueError(f"cannot move {name}: its weights are quantised and packed")
     storages: dict[tuple[torch.device, int], _Storage] = {}
     for name, tensor in {id(each): (name, each) for name, each in named_tensors(module)}.values():
         if not is_plain(tensor):
-            raise ValueError(f"cannot move {name}: it is sparse, quantised, a subclass or on meta")
+            raise ValueError(
+                f"cannot move {name}: it is sparse, quantised, a subclass, on meta, "
+                "or a lazy conjugate or negation"
+            )
         if tensor.numel():
             key = tensor.device, tensor.untyped_storage().data_ptr()
             storages.setdefault(key, _Storage()).add(tensor)
@@ -86,7 +93,14 @@ def move(
     The tensors stay the same objects, with their ties and views. If it raises, none has moved."""
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not a {type(module).__name__}")
-    storages = _storages_of(module)
+    group, storages = _groups.or_default(group), _storages_of(module)
+    addresses = (storage.tensors[0].data_ptr() for storage in storages)
+    if any(_native.memory_is_in_other_group(address, group._handle) for address in addresses):
+        warnings.warn(
+            f"tensors are moving from another group to {group!r}; a module that shares them now "
+            "needs that group's turn too",
+            stacklevel=2,
+        )
     if device is None:
         places = {storage.tensors[0].device for storage in storages} or {torch.device("cpu")}
         if len(places) > 1:
@@ -96,7 +110,7 @@ def move(
     for storage in storages:
         storage.offset = size
         size += -(-(storage.end - storage.start) // _ALIGNMENT) * _ALIGNMENT
-    with (group or _groups.default).alloc(size, device, tag=tag, on_sleep=on_sleep) as buffer:
+    with group.alloc(size, device, tag=tag, on_sleep=on_sleep) as buffer:
         place = from_dlpack(_Slice(buffer, 0, min(size, 1))).device
         for storage in storages:
             storage.copy_to(buffer)
@@ -146,7 +160,7 @@ class MemPool(torch.cuda.MemPool):
         if place.type != "cuda":
             raise ValueError(f"a MemPool is for a card; for {device}, use carpool.torch.move")
         ordinal = torch.cuda.current_device() if place.index is None else place.index
-        handle = (group or _groups.default)._handle
+        handle = _groups.or_default(group)._use(tag)
         name = device_name(torch.device("cuda", ordinal))
         options = handle, name, tag, on_sleep_code(on_sleep)
         _native.buffer_check(options)
