@@ -63,11 +63,13 @@ EXPORTED void carpool_torch_free(void *address, size_t size, int ordinal, void *
 }
 
 // clang-format off
+// NOLINTBEGIN(bugprone-macro-parentheses): a definition
 #define ENTRY(hex)                                                                                 \
     EXPORTED void *carpool_torch_alloc_##hex(size_t size, int ordinal, void *stream) {             \
         (void)stream;                                                                              \
         return allocate(slots[0x##hex], size, ordinal);                                            \
     }
+// NOLINTEND(bugprone-macro-parentheses)
 #define ROW(h) ENTRY(h##0) ENTRY(h##1) ENTRY(h##2) ENTRY(h##3) ENTRY(h##4) ENTRY(h##5) ENTRY(h##6) \
     ENTRY(h##7) ENTRY(h##8) ENTRY(h##9) ENTRY(h##a) ENTRY(h##b) ENTRY(h##c) ENTRY(h##d)            \
     ENTRY(h##e) ENTRY(h##f)

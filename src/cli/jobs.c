@@ -5,7 +5,7 @@
 
 /* Every value is read before anything changes, and those for each device go first. */
 static int set(const char *job, const arguments *arguments) {
-    size_rule rules[MAX_REPEATS];
+    size_rule rules[MAX_REPEATS] = {0};
     int32_t priority = 0;
     int count = arguments->memories.count;
     int status = arguments->priority ? parse_priority(arguments->priority, &priority) : 0;

@@ -33,9 +33,17 @@ int ledger_find_pool(ledger *ledger, const char *device, pool **found) {
     return -ENODEV;
 }
 
+int pool_load_driver(pool *pool, const device **found) {
+    *found = pool->device;
+    int status = *found ? 0 : device_by_uuid(pool->facts.uuid, found);
+    pool->device = *found;
+    return status == 0 && !*found ? -ENODEV : status;
+}
+
 int pool_create(pool *pool, uint64_t bytes, extent_handle *handle) {
-    int status = pool->device ? 0 : device_by_uuid(pool->facts.uuid, &pool->device);
-    return status != 0 ? status : pool->device->operations->create(pool->device, bytes, handle);
+    const device *device = NULL;
+    int status = pool_load_driver(pool, &device);
+    return status != 0 ? status : device->operations->create(device, bytes, handle);
 }
 
 int account_create(account **created) {

@@ -81,6 +81,8 @@ void ledger_read_survey(ledger *ledger);
 /* By uuid, or by the daemon's own name for the device. */
 int ledger_find_pool(ledger *ledger, const char *device, pool **found);
 
+int pool_load_driver(pool *pool, const device **found);
+
 /* Makes physical memory that nothing is charged for. */
 int pool_create(pool *pool, uint64_t bytes, extent_handle *handle);
 

@@ -19,10 +19,11 @@ int reply_with_handle(exchange *exchange, const tenant_hold *hold, bool writable
     pool *pool = hold->pool;
     extent *extent = hold->extent;
     extent_handle copy = NO_EXTENT;
-    int status = pool->device ? 0 : device_by_uuid(pool->facts.uuid, &pool->device);
+    const device *device = NULL;
+    int status = pool_load_driver(pool, &device);
     if (status == 0)
-        status = pool->device->operations->export(pool->device, &extent->handle, writable,
-                                                  exchange->request.importer, &copy);
+        status = device->operations->export(device, &extent->handle, writable,
+                                            exchange->request.importer, &copy);
     if (status != 0)
         return fail_while(status, "in the daemon");
     if (hold->kind == HOLD_BUFFER && pool->facts.on_host) /* the tenant's mapping keeps it alive */

@@ -204,15 +204,15 @@ int queue_wait(exchange *exchange, const claim *claim, waiter *behind) {
 }
 
 static void dequeue(state *state, waiter *leaving) {
-    TAILQ_REMOVE(&state->waiters, leaving, link);
     waiter *each = NULL;
     TAILQ_FOREACH(each, &state->waiters, link) {
+        // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): it does not follow TAILQ_REMOVE
         if (each->behind == leaving || each->claim.group == leaving->claim.group)
             fd_close(&each->alarm);
         if (each->behind == leaving)
             each->behind = NULL;
     }
-    fd_close(&leaving->alarm);
+    TAILQ_REMOVE(&state->waiters, leaving, link);
     group_drop(leaving->claim.group);
     free(leaving);
 }

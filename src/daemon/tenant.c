@@ -21,7 +21,7 @@ int tenant_create(state *state, const credentials *who, tenant **created) {
 
 void tenant_destroy(tenant *tenant) {
     queue_forget_tenant(tenant);
-    while (tenant->holds)
+    while (tenant->holds) // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): each leaves the tree
         hold_release(*(tenant_hold **)tenant->holds);
     job_leave(tenant);
     TAILQ_REMOVE(&tenant->state->tenants, tenant, link);

@@ -61,14 +61,14 @@ def test_a_users_quota_covers_all_their_jobs_and_what_outlives_them(spawn, resta
 
 @needs_root
 def test_users_have_their_own_quotas_and_cannot_set_each_others_jobs(spawn, restart):
-    restart("--quota", "4M", "--quota", "5002@none")
+    restart("--pool", "host=128M", "--quota", "4M", "--quota", "5002@none")
     limited, free = spawn().become(5001), spawn().become(5002)
     limited("held = carpool.create('private name', 4 << 20).publish()")
     free("held = carpool.alloc(64 << 20)")
     with pytest.raises(MemoryError, match="uid 5001's quota"):
         limited("carpool.alloc(1)")
     with pytest.raises(MemoryError, match="a segment of uid 5001"):
-        free("carpool.alloc(1 << 50)")
+        free("carpool.alloc(64 << 20)")
     native = "import ctypes; library = ctypes.CDLL('libcarpool.so.1')"
     limited(native)
     assert (

@@ -177,6 +177,7 @@ def test_a_trainer_updates_a_running_worker(spawn):
         (lambda: carpool.create("draft", 1).refresh(), "draft"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*never had the tag")
 def test_mistakes_are_named(action, words):
     with pytest.raises(ValueError, match=words):
         action()

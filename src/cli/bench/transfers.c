@@ -94,15 +94,15 @@ static int try_blocks(job *job, json_t *rows) {
         text_format(bare, sizeof bare, "process_vm_%sv", job->write ? "write" : "read");
     /* Where the kernel refuses Carpool its copy, it would refuse the bare one too. */
     bool possible = job->pair.pooled || strcmp(transport, "copy") == 0;
-    trial trial = {
-        .work = work,
-        .bytes = BLOCKS_MOVED * BLOCK_SIZE,
-        .rounds = 21,
-        .helper = job->pair.child,
-        .context = job,
-        .prepare = plan_blocks,
-        .verify = verify_blocks,
-        .contenders = {{ours, blocks_by_carpool}, {possible ? bare : NULL, blocks_bare}}};
+    trial trial = {.work = work,
+                   .bytes = BLOCKS_MOVED * BLOCK_SIZE,
+                   .rounds = 21,
+                   .helper = job->pair.child,
+                   .context = job,
+                   .prepare = plan_blocks,
+                   .verify = verify_blocks,
+                   .contenders = {{ours, blocks_by_carpool, NULL},
+                                  {possible ? bare : NULL, blocks_bare, NULL}}};
     int status = pair_fill_source(&job->pair, job->write);
     return status < 0 ? status : trial_run(&trial, rows);
 }
@@ -160,7 +160,7 @@ int suite_small(const arguments *arguments, json_t *rows) {
         .rounds = 7,
         .context = &job,
         .verify = verify_small,
-        .contenders = {{ours, small_by_carpool}, {"bare store and fence", small_bare, NULL}}};
+        .contenders = {{ours, small_by_carpool, NULL}, {"bare store and fence", small_bare, NULL}}};
     int status = pair_open(&job.pair, true);
     if (status == 0) {
         text_format(ours, sizeof ours, "carpool (%s)", carpool_remote_transport(job.pair.remote));
