@@ -71,6 +71,17 @@ target_link_options(carpool PRIVATE LINKER:-z,nodelete
 set_target_properties(carpool PROPERTIES
                       SOVERSION 1 LINK_DEPENDS ${PROJECT_SOURCE_DIR}/packaging/libcarpool.map)
 
+# Loaded when needed, so that a machine without UCX can still run the rest.
+pkg_check_modules(ucx IMPORTED_TARGET ucx>=1.13)
+if(ucx_FOUND)
+  add_library(carpool_ucx MODULE src/ucx/plugin.c)
+  target_link_libraries(carpool_ucx PRIVATE PkgConfig::ucx)
+  set_target_properties(carpool_ucx PROPERTIES OUTPUT_NAME carpool-ucx SUFFIX .so.1
+                        C_VISIBILITY_PRESET hidden)
+  add_dependencies(carpool carpool_ucx)
+  install(TARGETS carpool_ucx DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()
+
 folder_sources(sources src/formats src/loader)
 add_library(carpool_loader STATIC ${sources})
 set_target_properties(carpool_loader PROPERTIES C_VISIBILITY_PRESET hidden)

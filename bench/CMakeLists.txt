@@ -1,7 +1,6 @@
 add_library(bench_bare MODULE bare.c)
 target_link_libraries(bench_bare PRIVATE Threads::Threads)
 
-pkg_check_modules(ucx IMPORTED_TARGET ucx)
 if(ucx_FOUND)
   add_executable(bench_small small.c)
   target_link_libraries(bench_small PRIVATE carpool PkgConfig::ucx)

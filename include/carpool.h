@@ -62,8 +62,8 @@ typedef struct carpool_sleep_options {
 
 /* Gives back the physical memory and keeps the addresses, which must not be touched until the wake.
  * Waits for this process's work on the devices first. A failure changes nothing: -EBUSY in a turn,
- * or if memory is registered; -ENOMEM or -ENOSPC if there is nowhere to save it. In these calls the
- * timeout limits the wait for others, not the copying. */
+ * or if memory is registered without `suspend`; -ENOMEM or -ENOSPC if there is nowhere to save it.
+ * In these calls the timeout limits the wait for others, not the copying. */
 int carpool_group_sleep(carpool_group *group, double timeout, const carpool_sleep_options *options);
 
 /* Filled in by the library, which may add fields at the end. */
@@ -294,12 +294,18 @@ typedef struct carpool_engine_options {
     const char *listen;    /* "HOST:PORT", where port 0 picks one; default: this machine only */
     const char *advertise; /* "HOST" or "HOST:PORT" to put in the engine's address */
     uint32_t threads;      /* that copy; default: the processors available, at most 8 */
+    double peer_timeout;   /* how long a peer over the network may be silent; default 10 s */
 } carpool_engine_options;
 
 int carpool_engine_create(const carpool_engine_options *options, carpool_engine **engine);
 
 /* What peers pass to carpool_peer_connect(). Lives as long as the handle. */
 const char *carpool_engine_address(const carpool_engine *engine);
+
+/* An fd to poll, which the engine owns. It becomes readable when a notification comes or a request
+ * ends, and stays so until carpool_notification_receive() finds nothing. So take the notifications
+ * first, and then look at your requests. */
+int carpool_engine_fd(carpool_engine *engine, int *fd);
 
 /* Cancels requests, disconnects peers, deregisters regions and wakes blocked threads. Times out
  * as carpool_region_deregister() does, and may be repeated. */
@@ -310,13 +316,18 @@ int carpool_engine_close(carpool_engine *engine);
 
 typedef struct carpool_peer_options {
     size_t struct_size;
-    const char *transport; /* "mapped", "copy" or "tcp" to force one; default: the fastest */
+    const char *transport; /* "mapped", "copy", "ucx" or "tcp" to force one; default: the fastest */
     double timeout;        /* default 10 s */
 } carpool_peer_options;
 
 /* Both sides prove that they have the shared secret: -EACCES if they differ. */
 int carpool_peer_connect(carpool_engine *engine, const char *address,
                          const carpool_peer_options *options, carpool_peer **peer);
+
+/* The same, without waiting. Once the request has succeeded, carpool_request_peer() has the peer.
+ */
+int carpool_peer_connect_async(carpool_engine *engine, const char *address,
+                               const carpool_peer_options *options, carpool_request **request);
 
 /* The other engine's own address, and a number that is new each time an engine is created. */
 const char *carpool_peer_address(const carpool_peer *peer);
@@ -330,11 +341,19 @@ void carpool_peer_close(carpool_peer *peer);
 
 /* ---- Transfers: regions ---------------------------------------------------------------------- */
 
+#define CARPOOL_MAX_METADATA 1024
+
 typedef struct carpool_region_options {
     size_t struct_size;
     const char *name;      /* peers can reach only a named region */
     carpool_access access; /* what peers may do; default CARPOOL_READ */
     bool read_only;        /* the memory cannot be written, so refuse to read into it */
+    /* Lets its group sleep. Running requests are given up to 5 s, and are then fenced. Later ones
+     * wait for the wake, which is also a fence if the contents were discarded. */
+    bool suspend;
+    const char *device;   /* the card, for memory from a vendor's own allocator */
+    const void *metadata; /* copied, and shown to the peers that open it */
+    size_t metadata_size;
 } carpool_region_options;
 
 /* Pool memory is recognised by its address and kept alive. Other memory must stay valid until the
@@ -359,6 +378,8 @@ int carpool_remote_open(carpool_peer *peer, const char *name, double timeout,
 uint64_t carpool_remote_size(const carpool_remote *remote);
 carpool_access carpool_remote_access(const carpool_remote *remote);
 const char *carpool_remote_transport(const carpool_remote *remote);
+/* Lives as long as the handle. */
+const void *carpool_remote_metadata(const carpool_remote *remote, size_t *size);
 void carpool_remote_close(carpool_remote *remote);
 
 /* ---- Transfers: requests --------------------------------------------------------------------- */
@@ -371,11 +392,13 @@ typedef struct carpool_span {
     uint64_t length;
 } carpool_span;
 
-/* Block i lies at offset + i * stride. */
+/* Block i starts at offset + i * stride. Its bytes lie together, or else in runs of `run_size`,
+ * `run_stride` apart: such as some of the heads of each token. */
 typedef struct carpool_blocks {
     uint64_t offset;
-    uint64_t stride; /* 0: the block size */
+    uint64_t stride; /* 0: the blocks are adjacent */
     uint64_t count;  /* 0: as many as fit */
+    uint64_t run_size, run_stride;
 } carpool_blocks;
 
 typedef struct carpool_layer {
@@ -386,13 +409,39 @@ typedef struct carpool_layer {
     carpool_blocks remote_blocks;
 } carpool_layer;
 
+typedef enum carpool_operation {
+    CARPOOL_FETCH = 0, /* the only one that a read-only region allows */
+    CARPOOL_ADD = 1,
+    CARPOOL_SWAP = 2,
+    CARPOOL_COMPARE_SWAP = 3,
+    CARPOOL_AND = 4,
+    CARPOOL_OR = 5,
+    CARPOOL_XOR = 6,
+} carpool_operation;
+
+/* On an aligned word of a peer's region. On the host it is atomic with the processor's own atomics
+ * and with every other peer's. A word on a card must be mapped, and NVIDIA's: -ENOTSUP otherwise.
+ */
+typedef struct carpool_atomic {
+    carpool_remote *remote;
+    uint64_t offset;
+    carpool_operation operation;
+    uint32_t bits; /* 32, or 64, for which 0 stands too */
+    uint64_t value;
+    uint64_t compare;
+} carpool_atomic;
+
 typedef struct carpool_request_options {
     size_t struct_size;
     /* If not NULL, sent to the peer once every byte is applied. It cannot be called back, so it may
      * arrive although the request is cancelled or passes its deadline just then. */
     const void *notify;
     size_t notify_size;
-    double deadline; /* seconds from now; default 60, or CARPOOL_FOREVER */
+    double deadline;              /* seconds from now; default 60, or CARPOOL_FOREVER */
+    const carpool_atomic *signal; /* if not NULL: done after every byte, before the notification */
+    /* If a card is named, nothing moves until the work now queued on its stream has ended. */
+    const char *stream_device;
+    void *stream;
 } carpool_request_options;
 
 /* These check and copy their arguments, and return at once; small requests complete inline. A
@@ -416,16 +465,26 @@ int carpool_peer_read_blocks(carpool_peer *peer, const carpool_layer *layers, si
 int carpool_peer_notify(carpool_peer *peer, const carpool_request_options *options,
                         carpool_request **request);
 
+/* The options must have no signal. */
+int carpool_peer_atomic(carpool_peer *peer, const carpool_atomic *atomic,
+                        const carpool_request_options *options, carpool_request **request);
+
 /* 0: every byte is visible at its destination. -ETIMEDOUT: still running. Any other result means
  * that it ended and no longer touches local memory, though its writes may still land at the peer:
  * -ETIME (deadline), -ECANCELED (cancelled or fenced), -ESTALE (deregistered), -ECONNRESET. */
 int carpool_request_wait(carpool_request *request, double timeout);
 bool carpool_request_done(carpool_request *request);
 
+/* After a success: what the word of its atomic or its signal held before. */
+uint64_t carpool_request_value(const carpool_request *request);
+
+/* After a success: a handle, to be closed, to the peer that it connected to. Otherwise NULL. */
+carpool_peer *carpool_request_peer(carpool_request *request);
+
 /* Returns once the request has ended. One that had already ended keeps its result. */
 void carpool_request_cancel(carpool_request *request);
 
-/* Does not cancel. */
+/* Does not cancel a transfer. */
 void carpool_request_close(carpool_request *request);
 
 typedef struct carpool_notification {

@@ -5,14 +5,16 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from carpool import _groups, _native
+from carpool._engines import Notification, TransferEngine
 from carpool._errors import DeadlineExceeded
 from carpool._groups import Group, Turn
 from carpool._memory import Buffer, DeviceInfo, devices
+from carpool._peers import Peer
 from carpool._publish import publish
 from carpool._regions import Blocks, Region, RemoteRegion
+from carpool._requests import Atomic, Request
 from carpool._segments import Segment, SegmentInfo, Tensor, create, load, remove, segments
 from carpool._segments import open as open
-from carpool._transfer import Notification, Peer, Request, TransferEngine
 
 __version__ = _native.version
 
@@ -23,6 +25,7 @@ turn = _groups.default.turn
 
 # Leaves out open(), so that a star import does not hide the built-in.
 __all__ = [
+    "Atomic",
     "Blocks",
     "Buffer",
     "DeadlineExceeded",

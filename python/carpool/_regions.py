@@ -7,9 +7,33 @@ from carpool import _native
 from carpool._arguments import Closeable, natural, seconds
 
 if TYPE_CHECKING:
-    from carpool._transfer import Peer, TransferEngine
+    from carpool._engines import TransferEngine
+    from carpool._peers import Peer
 
 CLOSE_TIMEOUT = 5.0
+
+
+def _fit(
+    size: int,
+    offset: int,
+    stride: SupportsIndex | None,
+    count: SupportsIndex | None,
+    what: str,
+    whose: str,
+    room: int,
+) -> tuple[int, int]:
+    """Gives the stride and the count."""
+    stride = size if stride is None else natural(stride, "stride")
+    if size == 0 or stride < size:
+        raise ValueError(f"{what}s of {size} bytes, {stride} apart, are empty or overlap")
+    fitting = max((room - offset - size) // stride + 1, 0)
+    count = max(fitting, 1) if count is None else natural(count, "count")
+    if not 0 < count <= fitting:
+        raise ValueError(
+            f"cannot take {count} {what}(s) of {size} bytes from offset {offset}: "
+            f"{fitting} fit in {whose} {room} bytes"
+        )
+    return stride, count
 
 
 @dataclass(frozen=True)
@@ -21,6 +45,27 @@ class Blocks:
     offset: int
     stride: int
     count: int
+    _runs: tuple[int, int] = (0, 0)  # the size and stride of a slice's runs
+
+    def slice(
+        self,
+        offset: SupportsIndex,
+        size: SupportsIndex,
+        *,
+        stride: SupportsIndex | None = None,
+        count: SupportsIndex | None = None,
+    ) -> "Blocks":
+        """Of each block, `size` bytes from `offset`. With a stride, that is repeated `count` times,
+        or as often as fits: some of the heads of every token, say."""
+        if self._runs[0]:
+            raise ValueError("these blocks are a strided slice already")
+        offset, size = natural(offset, "offset"), natural(size, "size")
+        count = 1 if stride is None and count is None else count
+        stride, count = _fit(size, offset, stride, count, "run", "a block's", self.size)
+        runs = (size, stride) if count > 1 and stride > size else (0, 0)
+        return Blocks(
+            self.region, size * count, self.offset + offset, self.stride, self.count, runs
+        )
 
     def __len__(self) -> int:
         return self.count
@@ -29,6 +74,7 @@ class Blocks:
 class AnyRegion(Closeable):
     size: int
     access: str  # what the peers of its owner may do: "r" or "rw"
+    metadata: bytes
 
     def blocks(
         self,
@@ -40,16 +86,7 @@ class AnyRegion(Closeable):
     ) -> Blocks:
         """By default the blocks are adjacent, and as many as fit."""
         size, offset = natural(size, "block size"), natural(offset, "offset")
-        stride = size if stride is None else natural(stride, "stride")
-        if size == 0 or stride < size:
-            raise ValueError(f"blocks of {size} bytes, {stride} apart, are empty or overlap")
-        fitting = max((self.size - offset - size) // stride + 1, 0)
-        count = max(fitting, 1) if count is None else natural(count, "count")
-        if not 0 < count <= fitting:
-            raise ValueError(
-                f"cannot take {count} block(s) of {size} bytes from offset {offset}: "
-                f"{fitting} fit in the region's {self.size} bytes"
-            )
+        stride, count = _fit(size, offset, stride, count, "block", "the region's", self.size)
         return Blocks(self, size, offset, stride, count)
 
 
@@ -63,12 +100,16 @@ class Region(AnyRegion):
         name: str | None,
         size: int,
         access: str,
+        device: str,
+        metadata: bytes,
     ) -> None:
         self._engine = engine
         self._handle = handle
         self.name = name
         self.size = size
         self.access = access
+        self.device = device
+        self.metadata = metadata
 
     def fence(self, peer: "Peer | None" = None, timeout: float | None = 5.0) -> None:
         """On return, nothing that `peer` (None: anyone) posted earlier touches the region any more.
@@ -94,14 +135,22 @@ class Region(AnyRegion):
 
 
 class RemoteRegion(AnyRegion):
-    """A peer's region. `transport` says how bytes reach it: "mapped", "copy" or "tcp"."""
+    """A peer's region. `transport` says how bytes reach it: "mapped", "copy", "ucx" or "tcp"."""
 
-    def __init__(
-        self, peer: "Peer", name: str, fields: tuple[_native.Handle, int, str, str]
-    ) -> None:
-        self._handle, self.size, self.access, self.transport = fields
+    def __init__(self, peer: "Peer", name: str, fields: "_native.RemoteFields") -> None:
+        self._handle, self.size, self.access, self.transport, self.metadata = fields
         self.peer = peer
         self.name = name
 
     def __repr__(self) -> str:
         return f"<carpool.RemoteRegion {self.name!r} of {self.size} bytes, by {self.transport}>"
+
+
+def handle_of(region: object, kind: type[AnyRegion]) -> _native.Handle:
+    if not isinstance(region, kind):
+        source = "engine.register()" if kind is Region else "peer.region()"
+        raise ValueError(
+            f"expected a {kind.__name__} from {source}, not a {type(region).__name__}; "
+            "this engine's side always comes first"
+        )
+    return region._open_handle()

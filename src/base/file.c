@@ -2,10 +2,13 @@
 
 #include "base/error.h"
 #include "base/fork.h"
+#include "base/text.h"
 
 #include <dirent.h>
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/stat.h>
@@ -115,5 +118,15 @@ int random_fill(void *bytes, size_t size) {
     while (getrandom(bytes, size, 0) != (ssize_t)size)
         if (errno != EINTR)
             return fail_errno("cannot get random bytes");
+    return 0;
+}
+
+int path_beside_code(const char *relative, char path[PATH_MAX]) {
+    static const char anchor;
+    Dl_info library;
+    if (!dladdr(&anchor, &library) || !library.dli_fname || !realpath(library.dli_fname, path))
+        return fail(ECONNREFUSED, "cannot tell where libcarpool is installed");
+    *strrchr(path, '/') = '\0';
+    text_append(path, PATH_MAX, "/%s", relative);
     return 0;
 }

@@ -1,6 +1,7 @@
 /* Files, and memory passed between processes as files. */
 #pragma once
 
+#include <limits.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -27,5 +28,8 @@ int blob_read(int fd, void **bytes, size_t *size);
 
 /* Closes every fd but the standard three and `kept`, which may be -1. */
 void close_other_fds(int kept);
+
+/* A path relative to the folder of the library or program that has this code. */
+int path_beside_code(const char *relative, char path[PATH_MAX]);
 
 int random_fill(void *bytes, size_t size);

@@ -83,3 +83,15 @@ int carpool_private_command_job(const char *job, bool wake, double timeout);
 
 /* How many requests this process has sent to daemons. */
 uint64_t carpool_private_message_count(void);
+
+/* Its function is called once: at once, or when the request ends. That must not block, or use the
+ * engine. */
+typedef struct request_watcher {
+    struct request_watcher *next;
+    void (*ended)(struct request_watcher *);
+} request_watcher;
+
+void carpool_private_request_watch(carpool_request *request, request_watcher *watcher);
+
+/* Unlike carpool_request_done(), it never takes a lock. */
+bool carpool_private_request_has_ended(const carpool_request *request);

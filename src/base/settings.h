@@ -10,7 +10,7 @@
     X(JOB, "processes with the same value are one job, with one priority and quota")               \
     X(SPILL_DIR, "where sleeping host memory is saved (default: /var/tmp)")                        \
     X(SECRET_FILE, "the secret that engines share (default: ~/.config/carpool/secret)")            \
-    X(TRANSPORT, "forces mapped, copy or tcp")                                                     \
+    X(TRANSPORT, "forces mapped, copy, ucx or tcp")                                                \
     X(PYTHON, "the interpreter for 'carpool bench switch' (default: the package's)")
 
 #define SETTING_ENUMERATOR(name, help) SETTING_##name,

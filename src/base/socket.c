@@ -42,18 +42,21 @@ void fd_list_close(fd_list *list) {
 }
 
 ssize_t socket_send(int fd, const void *bytes, size_t size, const fd_list *fds) {
-    struct iovec part = {(void *)bytes, size};
-    struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
-    control_space control = {.bytes = {0}};
-    if (fds && fds->count) {
-        size_t length = (size_t)fds->count * sizeof(int);
-        message.msg_control = control.bytes;
-        message.msg_controllen = CMSG_SPACE(length);
-        control.aligned.cmsg_level = SOL_SOCKET;
-        control.aligned.cmsg_type = SCM_RIGHTS;
-        control.aligned.cmsg_len = CMSG_LEN(length);
-        memcpy(control.bytes + CMSG_LEN(0), fds->fds, length);
+    if (!fds || !fds->count) {
+        ssize_t sent = send(fd, bytes, size, MSG_NOSIGNAL | MSG_DONTWAIT);
+        return sent < 0 ? -errno : sent;
     }
+    size_t length = (size_t)fds->count * sizeof(int);
+    struct iovec part = {(void *)bytes, size};
+    control_space control = {.bytes = {0}};
+    struct msghdr message = {.msg_iov = &part,
+                             .msg_iovlen = 1,
+                             .msg_control = control.bytes,
+                             .msg_controllen = CMSG_SPACE(length)};
+    control.aligned.cmsg_level = SOL_SOCKET;
+    control.aligned.cmsg_type = SCM_RIGHTS;
+    control.aligned.cmsg_len = CMSG_LEN(length);
+    memcpy(control.bytes + CMSG_LEN(0), fds->fds, length);
     ssize_t sent = sendmsg(fd, &message, MSG_NOSIGNAL | MSG_DONTWAIT);
     return sent < 0 ? -errno : sent;
 }
@@ -63,7 +66,7 @@ ssize_t socket_receive(int fd, void *bytes, size_t size, fd_list *fds) {
     control_space control;
     struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
     if (!fds) {
-        ssize_t received = recvmsg(fd, &message, MSG_DONTWAIT);
+        ssize_t received = recv(fd, bytes, size, MSG_DONTWAIT);
         return received < 0 ? -errno : received;
     }
     message.msg_control = control.bytes;
@@ -83,6 +86,24 @@ ssize_t socket_receive(int fd, void *bytes, size_t size, fd_list *fds) {
     fork_unlock();
     fds->truncated |= received >= 0 && (message.msg_flags & MSG_CTRUNC);
     return received;
+}
+
+ssize_t socket_move(int fd, bool sending, struct iovec *parts, size_t count) {
+    struct msghdr message = {.msg_iov = parts, .msg_iovlen = count};
+    ssize_t moved = sending ? sendmsg(fd, &message, MSG_NOSIGNAL | MSG_DONTWAIT)
+                            : recvmsg(fd, &message, MSG_DONTWAIT);
+    return moved < 0 ? -errno : moved;
+}
+
+int unix_pair(int ends[2]) {
+    fork_lock();
+    int status = socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends)
+                     ? fail_errno("cannot make a socket")
+                     : 0;
+    for (int i = 0; i < 2 && status == 0; i++)
+        fd_keep_from_children(ends[i]);
+    fork_unlock();
+    return status;
 }
 
 int socket_accept(int listener) {

@@ -38,7 +38,22 @@ int tcp_connect(const char *address, instant deadline);
 
 /* The address by which others reach a listener. `advertise` may be NULL. */
 int tcp_public_address(int listener, const char *advertise, char address[ADDRESS_CAPACITY]);
-void tcp_disable_delay(int fd);
+
+/* Has small messages sent at once; and the kernel end the connection if the other machine is silent
+ * for `timeout`, which may be NEVER. */
+void tcp_tune(int fd, instant timeout);
+
+/* Another connection to where `fd` leads. Gives an fd or a failure. */
+int tcp_connect_again(int fd, instant deadline);
+
+/* Whether both ends are in this network namespace. */
+bool tcp_is_to_self(int fd);
+
+/* Like socket_send() and socket_receive(), for scattered memory. */
+ssize_t socket_move(int fd, bool sending, struct iovec *parts, size_t count);
+
+/* A connected pair of Unix stream sockets. */
+int unix_pair(int ends[2]);
 
 /* Who is at the other end of a Unix socket, by the kernel's word. The pid is 0 if that process is
  * outside our pid namespace. */

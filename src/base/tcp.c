@@ -3,7 +3,9 @@
 #include "base/fork.h"
 #include "base/socket.h"
 #include "base/text.h"
+#include "base/util.h"
 
+#include <limits.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -88,7 +90,6 @@ static int connect_to(const struct addrinfo *choice, const char *address, instan
         errno = code;
         return fail_errno("%s", address);
     }
-    tcp_disable_delay(fd);
     return fd;
 }
 
@@ -128,7 +129,49 @@ int tcp_public_address(int listener, const char *advertise, char address[ADDRESS
     return 0;
 }
 
-void tcp_disable_delay(int fd) {
-    int on = 1;
-    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
+static void set_option(int fd, int level, int name, instant value) {
+    int number = (int)MIN(value, INT_MAX);
+    setsockopt(fd, level, name, &number, sizeof number);
+}
+
+void tcp_tune(int fd, instant timeout) {
+    set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+    if (timeout == NEVER)
+        return;
+    instant interval = MIN(MAX(timeout / 4 / SECOND, 1), 3600);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, interval);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, interval);
+    set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, timeout / MILLISECOND);
+    set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+}
+
+int tcp_connect_again(int fd, instant deadline) {
+    struct sockaddr_storage far = {0};
+    struct addrinfo choice = {.ai_addr = (struct sockaddr *)&far, .ai_addrlen = sizeof far};
+    if (getpeername(fd, choice.ai_addr, &choice.ai_addrlen))
+        return fail(ECONNRESET, "it closed the connection");
+    choice.ai_family = far.ss_family;
+    return connect_to(&choice, "a further connection", deadline);
+}
+
+static bool host_of(int fd, char host[NI_MAXHOST], bool far) {
+    struct sockaddr_storage address;
+    socklen_t size = sizeof address;
+    struct sockaddr *plain = (struct sockaddr *)&address;
+    return (far ? getpeername(fd, plain, &size) : getsockname(fd, plain, &size)) == 0 &&
+           getnameinfo(plain, size, host, NI_MAXHOST, NULL, 0, NI_NUMERICHOST) == 0;
+}
+
+/* The route to one of our own addresses starts there, or on the loopback. Nothing is sent. */
+bool tcp_is_to_self(int fd) {
+    struct sockaddr_storage far = {0};
+    socklen_t size = sizeof far;
+    char source[NI_MAXHOST], target[NI_MAXHOST];
+    int probe = getpeername(fd, (struct sockaddr *)&far, &size)
+                    ? -1
+                    : socket_open(far.ss_family, SOCK_DGRAM);
+    bool known = probe >= 0 && connect(probe, (struct sockaddr *)&far, size) == 0 &&
+                 host_of(probe, source, false) && host_of(probe, target, true);
+    fd_close(&probe);
+    return !known || strcmp(source, target) == 0 || text_ends_with(source, "127.0.0.1");
 }

@@ -1,12 +1,12 @@
 /* Finding the daemon, and starting one. Any number of processes may start one at once: all but one
  * of those daemons find the lock taken and leave. */
 #include "base/error.h"
+#include "base/file.h"
 #include "base/fork.h"
 #include "base/settings.h"
 #include "base/text.h"
 #include "client/connection.h"
 
-#include <dlfcn.h>
 #include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
@@ -15,17 +15,6 @@
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
-
-/* The command lies at a fixed place relative to this library, wherever both were installed. */
-static int find_command(char path[PATH_MAX]) {
-    static const char anchor;
-    Dl_info library;
-    if (!dladdr(&anchor, &library) || !library.dli_fname || !realpath(library.dli_fname, path))
-        return fail(ECONNREFUSED, "cannot tell where libcarpool is installed");
-    *strrchr(path, '/') = '\0';
-    text_append(path, PATH_MAX, "/%s", CARPOOL_COMMAND_FROM_LIBRARY);
-    return 0;
-}
 
 /* The daemon serves every process of this user, so it must not see devices through this one's eyes.
  */
@@ -75,7 +64,7 @@ static int await_start(int output, instant deadline) {
 
 static int start_daemon(instant deadline) {
     char command[PATH_MAX];
-    int status = find_command(command), ends[2];
+    int status = path_beside_code(CARPOOL_COMMAND_FROM_LIBRARY, command), ends[2];
     if (status < 0)
         return status;
     fork_lock();

@@ -56,7 +56,7 @@ static int encode_table(const table *table, fd_list *fds) {
 static int seal(hold *hold) {
     fork_lock();
     carpool_access before = hold->access;
-    int status = before == CARPOOL_READ ? 0 : hold_check_movable(hold);
+    int status = before == CARPOOL_READ ? 0 : hold_check_movable(hold, false);
     if (status == 0 && before != CARPOOL_READ && !LIST_EMPTY(&hold->pins))
         status = fail(EBUSY, "its memory is in use as a cl_mem");
     if (status == 0)

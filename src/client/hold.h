@@ -114,6 +114,19 @@ void hold_destroy(hold *hold);
 /* For a forked child. May free the hold. */
 void hold_reset_in_child(hold *hold);
 
+struct pin;
+
+/* How a pin that needs the very pages lets them go for a sleep. `keep` is called under fork_lock(),
+ * and makes the pin last until `let_go`; the others, under the group's lock. Every `drain` is
+ * followed by a `resume`, at the wake or if the sleep fails. */
+typedef struct pin_suspender {
+    void (*keep)(struct pin *);
+    void (*let_go)(struct pin *);
+    void (*drain)(struct pin *);
+    int (*suspend)(struct pin *, instant patience);
+    void (*resume)(struct pin *, bool lost);
+} pin_suspender;
+
 /* A use of pool memory by address, which keeps that memory alive. */
 typedef struct pin {
     LIST_ENTRY(pin) link;
@@ -122,6 +135,8 @@ typedef struct pin {
     uint64_t size;
     /* If it needs the very pages, what to call it in an error. Then the hold cannot sleep. */
     char fixes[NAME_CAPACITY + 64];
+    const pin_suspender *suspender; /* if not NULL, the hold can sleep all the same */
+    struct pin *next_kept;          /* under the group's lock */
 } pin;
 
 /* The caller has filled in the range and `fixes`. Fails if the memory is asleep. */
@@ -129,7 +144,11 @@ int pin_take(pin *pin);
 void pin_release(pin *pin);
 
 /* Fails if anything needs the hold's very pages. Call under fork_lock() and the group's lock. */
-int hold_check_movable(const hold *hold);
+int hold_check_movable(const hold *hold, bool for_sleep);
+
+/* These go through the pins that have a suspender, under the group's lock. */
+int holds_suspend_pins(hold *const *holds, size_t count, double timeout);
+void holds_resume_pins(hold *const *holds, size_t count);
 
 /* Keeps the chore until the pins on a range have gone, if there are any, and then submits it. */
 bool hold_park_if_pinned(hold *hold, const char *address, uint64_t size, chore *chore);

@@ -3,6 +3,8 @@
 #include "base/fork.h"
 #include "client/connection.h"
 
+#define LONGEST_DRAIN 5.0
+
 static bool covers(const hold *hold, const pin *pin) {
     uintptr_t offset = (uintptr_t)pin->address - (uintptr_t)hold->address;
     return hold->address && hold->references && offset < MAX(hold->size, 1) &&
@@ -56,10 +58,10 @@ void pin_release(pin *pin) {
     hold_drop(hold);
 }
 
-int hold_check_movable(const hold *hold) {
+int hold_check_movable(const hold *hold, bool for_sleep) {
     const pin *each = NULL;
     LIST_FOREACH(each, &hold->pins, link)
-        if (*each->fixes)
+        if (*each->fixes && !(for_sleep && each->suspender))
             return fail(EBUSY, "its memory is in use as %s", each->fixes);
     for (const exposure *use = hold->exposures; use < hold->exposures + DEVICE_KINDS; use++)
         if (use->device)
@@ -79,4 +81,49 @@ bool hold_park_if_pinned(hold *hold, const char *address, uint64_t size, chore *
     }
     fork_unlock();
     return each;
+}
+
+static pin *keep_suspenders(hold *const *holds, size_t count) {
+    pin *kept = NULL, *each = NULL;
+    fork_lock();
+    for (size_t i = 0; i < count; i++) {
+        LIST_FOREACH(each, &holds[i]->pins, link) {
+            if (!each->suspender)
+                continue;
+            each->suspender->keep(each);
+            each->next_kept = kept;
+            kept = each;
+        }
+    }
+    fork_unlock();
+    return kept;
+}
+
+static void let_go_of(pin *kept) {
+    for (pin *next = NULL; kept; kept = next) {
+        next = kept->next_kept;
+        kept->suspender->let_go(kept);
+    }
+}
+
+int holds_suspend_pins(hold *const *holds, size_t count, double timeout) {
+    instant patience = deadline_after(timeout < 0 ? LONGEST_DRAIN : MIN(timeout, LONGEST_DRAIN));
+    pin *kept = keep_suspenders(holds, count);
+    int status = 0;
+    for (pin *each = kept; each; each = each->next_kept)
+        each->suspender->drain(each);
+    for (pin *each = kept; each && status == 0; each = each->next_kept)
+        status = each->suspender->suspend(each, patience);
+    let_go_of(kept);
+    return status;
+}
+
+void holds_resume_pins(hold *const *holds, size_t count) {
+    saved_error error;
+    error_save(&error);
+    pin *kept = keep_suspenders(holds, count);
+    for (pin *each = kept; each; each = each->next_kept)
+        each->suspender->resume(each, each->hold->lost);
+    let_go_of(kept);
+    error_restore(&error);
 }

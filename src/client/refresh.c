@@ -99,7 +99,7 @@ static int replace(carpool_segment *old, carpool_segment *newer) {
     hold *hold = old->hold;
     fork_lock();
     int status = hold->state == HOLD_AWAKE && newer->hold->state == HOLD_AWAKE
-                     ? hold_check_movable(hold)
+                     ? hold_check_movable(hold, false)
                      : fail(EBUSY, "it is asleep; wake it, or take a turn");
     if (status == 0)
         hold->state = HOLD_IN_TRANSIT;

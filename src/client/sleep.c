@@ -79,7 +79,7 @@ static int set_out(const selection *chosen) {
     int status = 0;
     fork_lock();
     for (size_t i = 0; i < chosen->count && status == 0; i++)
-        status = hold_check_movable(chosen->holds[i]);
+        status = hold_check_movable(chosen->holds[i], true);
     for (size_t i = 0; i < chosen->count && status == 0; i++)
         chosen->holds[i]->state = HOLD_IN_TRANSIT;
     fork_unlock();
@@ -138,17 +138,21 @@ static int sleep_selection(carpool_group *group, const selection *chosen,
     int status = set_out(chosen);
     if (status < 0)
         return status;
-    status = drain_all(chosen);
+    status = holds_suspend_pins(chosen->holds, chosen->count, timeout);
     if (status == 0)
-        status = save_all(chosen, options->discard, timeout);
+        status = drain_all(chosen);
+    if (status == 0) /* the host's room comes soon or not at all, so that wait is bounded */
+        status = save_all(chosen, options->discard, MAX(timeout, 0));
     for (size_t i = 0; i < chosen->count; i++) {
         if (status < 0)
             hold_set_state(chosen->holds[i], HOLD_AWAKE);
         else
             hold_unmap(chosen->holds[i]);
     }
-    if (status < 0)
+    if (status < 0) {
+        holds_resume_pins(chosen->holds, chosen->count);
         return status;
+    }
     discard_all(group, options);
     selection_declare_asleep(group, chosen);
     return 0;
@@ -171,8 +175,8 @@ int carpool_group_sleep(carpool_group *group, double timeout, const carpool_slee
         atomic_load_explicit(&group->turns, memory_order_acquire) /* see carpool_turn_close() */
             ? fail(EBUSY, "it is in a turn")
             : select_members(group, options.tags, HOLD_AWAKE, &chosen);
-    if (status == 0) /* the host's room comes soon or not at all, so that wait is bounded */
-        status = sleep_selection(group, &chosen, &options, MAX(timeout, 0));
+    if (status == 0)
+        status = sleep_selection(group, &chosen, &options, timeout);
     free(chosen.holds);
     group_unlock(group);
     if (status == 0)

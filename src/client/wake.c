@@ -46,6 +46,8 @@ static int wake_all(const selection *chosen) {
             saved_drop(hold);
         hold_set_state(hold, HOLD_AWAKE);
     }
+    if (status == 0)
+        holds_resume_pins(chosen->holds, chosen->count);
     return status;
 }
 

@@ -49,6 +49,7 @@ typedef struct extent {
     unsigned awake; /* holds */
     bool resident;
     payers payers; /* while it is resident */
+    uint64_t key;  /* 0 unless it has been lent */
     bool named;
     bool declared; /* an earlier daemon granted it to attachments, so this one has no handle */
 

@@ -84,6 +84,8 @@ static const service services[] = {
     [DAEMON_REPORT] = {.serve = serve_report},
     [DAEMON_SET] = {.serve = serve_set},
     [DAEMON_COMMAND] = {.serve = serve_command},
+    [DAEMON_LEND] = {NULL, serve_lend, ANY_HOLD},
+    [DAEMON_BORROW] = {.serve = serve_borrow},
 };
 
 static int with_hold(exchange *exchange, const service *service) {

@@ -33,6 +33,10 @@ int serve_remove(exchange *exchange);
 void reply_describe(exchange *exchange, const tenant_hold *hold);
 int reply_with_handle(exchange *exchange, const tenant_hold *hold, bool writable);
 
+/* loan.c */
+int serve_lend(exchange *exchange, tenant_hold *hold);
+int serve_borrow(exchange *exchange);
+
 /* declare.c */
 int serve_declare(exchange *exchange, tenant_hold *hold);
 

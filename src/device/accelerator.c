@@ -6,28 +6,6 @@
 
 #include <fcntl.h>
 
-/* Evaluates a call with the device current, into `status`. */
-#define VISIT(device, status, call)                                                                \
-    do {                                                                                           \
-        const struct driver *driver = (device)->kind->driver;                                      \
-        driver_visit visit;                                                                        \
-        (status) = driver->enter(device, &visit);                                                  \
-        if ((status) == 0) {                                                                       \
-            (status) = (call);                                                                     \
-            driver->leave(&visit);                                                                 \
-        }                                                                                          \
-    } while (0)
-
-/* The same, for a call that cleans up: it has no result, and keeps the thread's message. */
-#define TIDY(device, call)                                                                         \
-    do {                                                                                           \
-        saved_error error;                                                                         \
-        int ignored = 0;                                                                           \
-        error_save(&error);                                                                        \
-        VISIT(device, ignored, ((call), 0));                                                       \
-        error_restore(&error);                                                                     \
-    } while (0)
-
 static uint64_t granularity(const device *device) {
     return device->granularity;
 }
@@ -136,21 +114,16 @@ static int seal(const device *device, extent_handle *extent, void *address, uint
     return status;
 }
 
-/* A NULL source stands for zeros. One stream is kept between calls. */
+/* A NULL source stands for zeros. */
 static int run_on_stream(const device *device, void *to, const void *from, uint64_t size) {
     const driver *driver = device->kind->driver;
-    _Atomic(void *) *idle = &device->session->idle_stream;
-    void *stream = atomic_exchange_explicit(idle, NULL, memory_order_acquire);
-    int status = stream ? 0 : driver->stream_create(&stream);
+    void *stream = NULL;
+    int status = stream_borrow(device, &stream);
     if (status < 0)
         return status;
-    status = from ? driver->copy(to, from, size, stream) : driver->zero(to, size, stream);
-    if (status == 0)
-        status = driver->stream_wait(stream);
-    stream = atomic_exchange_explicit(idle, stream, memory_order_acq_rel);
-    if (stream)
-        driver->stream_destroy(stream);
-    return status;
+    return stream_return(device, stream,
+                         from ? driver->copy(to, from, size, stream)
+                              : driver->zero(to, size, stream));
 }
 
 static int copy(const device *device, void *to, const void *from, uint64_t size) {

@@ -1,4 +1,4 @@
-/* Loading a vendor's library. It is never unloaded. */
+/* Loading a vendor's library, which is never unloaded; and what a session keeps for reuse. */
 #include "device/driver.h"
 
 #include "base/error.h"
@@ -40,4 +40,36 @@ int driver_session_create(device *device, int handle) {
         return fail_no_memory();
     device->session->handle = handle;
     return 0;
+}
+
+/* Release and acquire, so that the next user sees what the last one did. */
+void *idle_put(_Atomic(void *) slots[IDLE_LIMIT], void *thing) {
+    for (size_t i = 0; thing && i < IDLE_LIMIT; i++)
+        thing = atomic_exchange_explicit(&slots[i], thing, memory_order_acq_rel);
+    return thing;
+}
+
+void *idle_take(_Atomic(void *) slots[IDLE_LIMIT]) {
+    void *thing = NULL;
+    for (size_t i = 0; !thing && i < IDLE_LIMIT; i++)
+        thing = atomic_exchange_explicit(&slots[i], NULL, memory_order_acquire);
+    return thing;
+}
+
+int stream_borrow(const device *device, void **stream) {
+    *stream = idle_take(device->session->idle_streams);
+    return *stream ? 0 : device->kind->driver->stream_create(stream);
+}
+
+int stream_return(const device *device, void *stream, int status) {
+    const driver *driver = device->kind->driver;
+    saved_error first;
+    if (status < 0)
+        error_save(&first);
+    int waited = driver->stream_wait(stream); /* even so, since earlier work may be running */
+    if (status < 0)
+        error_restore(&first);
+    if ((stream = idle_put(device->session->idle_streams, stream)))
+        driver->stream_destroy(stream);
+    return status < 0 ? status : waited;
 }

@@ -2,14 +2,18 @@
  * accelerator.c builds the table of operations from them. */
 #pragma once
 
-#include "device/device.h"
+#include "base/error.h"
+#include "device/reach.h"
+
+#define IDLE_LIMIT 32
 
 /* Per device, for the life of the process. */
 typedef struct driver_session {
-    int handle;                  /* the driver's own number for the device */
-    bool rdma;                   /* network cards can reach its extents */
-    _Atomic(void *) context;     /* release and acquire, so that its creation is seen */
-    _Atomic(void *) idle_stream; /* likewise */
+    int handle;              /* the driver's own number for the device */
+    bool rdma;               /* network cards can reach its extents */
+    _Atomic(void *) context; /* release and acquire, so that its creation is seen */
+    _Atomic(void *) kernel;  /* likewise; see `atomic` below */
+    _Atomic(void *) idle_streams[IDLE_LIMIT], idle_pieces[IDLE_LIMIT];
 } driver_session;
 
 /* The thread's state in the driver, to be put back. */
@@ -51,9 +55,52 @@ typedef struct driver {
     int (*expose)(void *address, uint64_t size, bool read_only, void **device_address);
     int (*locate)(void *address, void **device_address);
     void (*conceal)(void *address);
+
+    int (*event_create)(void **event);
+    int (*event_record)(void *event, void *stream);
+    int (*event_query)(void *event); /* 1 once it has happened */
+    void (*event_destroy)(void *event);
+
+    /* The rest may be NULL. See reach.h. */
+    bool (*reaches)(const device *from, const device *to, bool with_atomics);
+    int (*ipc_export)(void *address, ipc_handle *handle, void **base, uint64_t *size);
+    int (*ipc_open)(const ipc_handle *handle, void **base);
+    void (*ipc_close)(void *base);
+    /* Queues it, to leave the old value in pinned memory. */
+    int (*atomic)(const device *, const word_change *change, uint64_t *old, void *stream);
 } driver;
 
 extern const device_operations accelerator_operations;
+
+/* Evaluates a call with the device current, into `status`. */
+#define VISIT(device, status, call)                                                                \
+    do {                                                                                           \
+        const struct driver *driver = (device)->kind->driver;                                      \
+        driver_visit visit;                                                                        \
+        (status) = driver->enter(device, &visit);                                                  \
+        if ((status) == 0) {                                                                       \
+            (status) = (call);                                                                     \
+            driver->leave(&visit);                                                                 \
+        }                                                                                          \
+    } while (0)
+
+/* The same, for a call that cleans up: it has no result, and keeps the thread's message. */
+#define TIDY(device, call)                                                                         \
+    do {                                                                                           \
+        saved_error error;                                                                         \
+        int ignored = 0;                                                                           \
+        error_save(&error);                                                                        \
+        VISIT(device, ignored, ((call), 0));                                                       \
+        error_restore(&error);                                                                     \
+    } while (0)
+
+/* Puts something in an empty slot, or else gives it back. Taking gives NULL if all are empty. */
+void *idle_put(_Atomic(void *) slots[IDLE_LIMIT], void *thing);
+void *idle_take(_Atomic(void *) slots[IDLE_LIMIT]);
+
+/* Streams are kept between calls. Returning one waits for it, and gives the first failure. */
+int stream_borrow(const device *device, void **stream);
+int stream_return(const device *device, void *stream, int status);
 
 int driver_session_create(device *device, int handle);
 
@@ -75,4 +122,8 @@ int driver_open(const char *const *libraries, const char *const *symbols, void *
     .protect = protect, .unmap = unmap, .drain = drain, .stream_create = stream_create,            \
     .stream_destroy = stream_destroy, .stream_wait = stream_wait, .zero = zero, .copy = copy,      \
     .pinned_alloc = pinned_alloc, .pinned_free = pinned_free, .expose = expose, .locate = locate,  \
-    .conceal = conceal
+    .conceal = conceal, .event_create = event_create, .event_record = event_record,                \
+    .event_query = event_query, .event_destroy = event_destroy
+
+#define DRIVER_PEER_FUNCTIONS                                                                      \
+    .reaches = reaches, .ipc_export = ipc_export, .ipc_open = ipc_open, .ipc_close = ipc_close

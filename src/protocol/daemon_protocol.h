@@ -53,6 +53,8 @@ typedef enum daemon_operation {
     DAEMON_REPORT,     /* those three; mode (an errno; EAGAIN: repeat it), name (the failure) */
     DAEMON_SET,        /* name (a job or a pid), flags, priority, device, kind and size (a quota) */
     DAEMON_COMMAND,    /* name (a job or a pid), kind (an order_kind); queued until it is obeyed */
+    DAEMON_LEND,       /* hold -> extent, token (a key that lasts as long as the extent) */
+    DAEMON_BORROW,     /* device, extent, label (its key) -> fd; nothing is held or charged */
 } daemon_operation;
 
 typedef enum hold_kind {

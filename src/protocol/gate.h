@@ -18,6 +18,9 @@ typedef struct gate {
 #define TICKET_DEREGISTERED ((uint32_t)1 << 31)
 #define TICKET_DISCONNECTED ((uint32_t)1 << 30)
 #define TICKET_CLOSED (TICKET_DEREGISTERED | TICKET_DISCONNECTED)
+/* Only the owner sets and clears this one, and only once the gate is drained does it clear it. */
+#define TICKET_SUSPENDED ((uint32_t)1 << 29)
+#define TICKET_COUNT (TICKET_SUSPENDED - 1)
 
 /* Every access both acquires and releases, as far as its kind allows: so a copy is ordered after
  * the fence whose ticket it holds, and before any gate_is_drained() that misses it. */
@@ -36,7 +39,7 @@ static inline uint32_t gate_ticket(const gate *gate) {
 
 static inline bool gate_enter(gate *gate, uint32_t ticket) {
     uint64_t seen = gate_read(gate);
-    while (seen >> 32 == ticket && !(ticket & TICKET_CLOSED))
+    while (seen >> 32 == ticket && ticket <= TICKET_COUNT)
         if (gate_swap(gate, &seen, seen + 1))
             return true;
     return false;
@@ -59,8 +62,9 @@ static inline void gate_set_ticket(gate *gate, uint32_t ticket) {
 }
 
 /* Only the region's owner fences, one thread at a time. */
-static inline void gate_fence(gate *gate) {
-    gate_set_ticket(gate, (gate_ticket(gate) + 1) & ~TICKET_CLOSED);
+static inline void gate_fence(gate *gate, bool suspend) {
+    uint32_t ticket = gate_ticket(gate) | (suspend ? TICKET_SUSPENDED : 0);
+    gate_set_ticket(gate, (ticket & TICKET_SUSPENDED) | ((ticket + 1) & TICKET_COUNT));
 }
 
 static inline bool gate_is_drained(const gate *gate) {

@@ -1,9 +1,13 @@
-/* Between two engines, over one TCP or Unix stream socket. After the handshake the sides are equal.
+/* Between two engines, over TCP or Unix stream sockets. After the handshake the sides are equal.
  *
  * The side that connects sends a hello, gets one, sends its proof and gets one. Then either side
  * may look up the other's regions. Each look-up makes a grant, under an id that the asker chooses.
  * A side closes its half of the socket only after its own copies have stopped, so the end of the
  * stream says that the peer touches no memory any more.
+ *
+ * That first connection is the link. Large accesses go on further ones, its streams, which carry
+ * only writes, reads and their replies. Over TCP the connecting side opens them, each with a
+ * handshake that names the link. Over a Unix socket either side passes them as fds.
  *
  * Later versions add kinds of frame, and fields at the end of bodies. The hellos settle on the
  * lower version of the two. Numbers are little-endian. */
@@ -21,6 +25,10 @@
 #define FRAME_RANGE_LIMIT 256
 #define FRAME_DATA_LIMIT ((uint64_t)256 << 10)
 #define FRAME_BODY_LIMIT (FRAME_DATA_LIMIT + FRAME_RANGE_LIMIT * sizeof(frame_range))
+#define MAX_STREAMS 8 /* that one side opens */
+#define STREAM_DATA_LIMIT ((uint64_t)1 << 20)
+#define STREAM_FLIGHT_LIMIT 64 /* accesses on one stream that await their replies */
+#define IPC_HANDLE_SIZE 64
 
 /* A side may have this much in notifications that the other's program has not taken. */
 #define NOTIFICATION_CREDIT ((uint64_t)32 << 20)
@@ -30,18 +38,28 @@ typedef enum frame_kind {
     FRAME_HELLO = 1, /* a peer_hello */
     FRAME_PROOF,     /* status; an HMAC of the sender's role and both hellos */
     FRAME_LOOKUP,    /* grant; a name -> FRAME_GRANT */
-    FRAME_GRANT,     /* grant, status; a grant_offer and its fds, or the reason in words */
-    FRAME_CHANGED,   /* a region was registered since a look-up failed */
-    FRAME_RELEASE,   /* grant: the asker has stopped using it, and unmapped it */
-    FRAME_FENCE,     /* grant, value (the new ticket) -> FRAME_FENCED */
-    FRAME_FENCED,    /* grant */
-    FRAME_REVOKE,    /* grant -> FRAME_RELEASE */
-    FRAME_WRITE,     /* grant, value (a ticket), count; frame_ranges, their bytes -> FRAME_REPLY */
-    FRAME_READ,      /* grant, value (a ticket), count; frame_ranges -> FRAME_REPLY */
-    FRAME_NOTIFY,    /* the data -> FRAME_REPLY, over TCP only */
-    FRAME_REPLY,     /* status; the bytes read. Replies come in the order asked. */
-    FRAME_CREDIT,    /* value: the cost of notifications that were taken */
-    FRAME_IDLE,      /* the connecting side has no handles, after `value` notifications */
+    FRAME_GRANT, /* grant, status; a grant_offer, `count` bytes of metadata last, fds; or why not */
+    FRAME_CHANGED, /* a region was registered since a look-up failed */
+    FRAME_RELEASE, /* grant: the asker has stopped using it, and unmapped it */
+    FRAME_FENCE,   /* grant, value (the new ticket) -> FRAME_FENCED */
+    FRAME_FENCED,  /* grant */
+    FRAME_REVOKE,  /* grant -> FRAME_RELEASE */
+    FRAME_WRITE,   /* grant, value (a ticket), count; frame_ranges, their bytes -> FRAME_REPLY */
+    FRAME_READ,    /* grant, value (a ticket), count; frame_ranges -> FRAME_REPLY */
+    FRAME_NOTIFY,  /* the data -> FRAME_REPLY, over TCP only */
+    FRAME_REPLY,   /* status, value (a word); the bytes read. Replies come in the order asked. */
+    FRAME_CREDIT,  /* value: the cost of notifications that were taken */
+    FRAME_IDLE,    /* the connecting side has no handles, after `value` notifications */
+    FRAME_ATOMIC,  /* grant, value (a ticket); a frame_atomic -> FRAME_REPLY */
+    FRAME_STREAM,  /* an fd */
+    FRAME_PING,    /* -> FRAME_PONG */
+    FRAME_PONG,
+    FRAME_SUSPEND,   /* grant: finish the requests that have begun, and unmap -> FRAME_SUSPENDED */
+    FRAME_SUSPENDED, /* grant */
+    FRAME_RESUME,    /* as FRAME_GRANT, for a grant that was suspended */
+    FRAME_ASK_KEY,   /* grant -> FRAME_KEY */
+    FRAME_KEY, /* grant, status, value (an address); `count` bytes of a UCX worker's address, and a
+                  key */
     FRAME_KINDS,
 } frame_kind;
 
@@ -59,6 +77,23 @@ typedef struct frame_range {
     uint64_t length;
 } frame_range;
 
+typedef struct frame_atomic {
+    uint64_t offset;
+    uint64_t value;
+    uint64_t compare;
+    uint8_t operation; /* a carpool_operation */
+    uint8_t width;     /* in bytes */
+    uint8_t follows;   /* it is refused if the access before it on the link was */
+    uint8_t unused[5];
+} frame_atomic;
+
+enum hello_flags {
+    HELLO_STREAM = 1 << 0, /* of the link whose handshake had the transcript `link` */
+    HELLO_RDMA = 1 << 1,
+    HELLO_WANTS_UCX = 1 << 2,
+    HELLO_REFUSES_UCX = 1 << 3,
+};
+
 typedef struct peer_hello {
     char magic[8];
     uint32_t version;
@@ -67,12 +102,19 @@ typedef struct peer_hello {
     uint64_t incarnation;
     uint8_t nonce[32];
     char address[272];
+    uint32_t flags;
+    uint32_t streams; /* the most that it wants */
+    uint8_t link[PROOF_SIZE];
 } peer_hello;
 
 enum offer_flags {
     OFFER_WRITABLE = 1 << 0,
     OFFER_GATE = 1 << 1,   /* the first fd holds a gate; `thread`, `address` and `probe` are set */
-    OFFER_EXTENT = 1 << 2, /* the next fd, or `token`, is an extent with the region at `offset` */
+    OFFER_EXTENT = 1 << 2, /* the next fd is an extent with the region at `offset` */
+    OFFER_ON_CARD = 1 << 3,
+    OFFER_LOAN = 1 << 4, /* the daemon lends `extent` for `key`, with the region at `offset` */
+    OFFER_IPC = 1 << 5,  /* `ipc` is the vendor's handle of memory with the region at `offset` */
+    OFFER_SUSPENDS = 1 << 6,
 };
 
 typedef struct grant_offer {
@@ -82,10 +124,13 @@ typedef struct grant_offer {
     uint64_t address;
     uint64_t probe; /* a word that the asker may overwrite, to learn whether the kernel lets it */
     uint64_t offset;
-    uint64_t token;
+    uint64_t misalignment; /* of the region's address, modulo 8 */
     char device[48];
+    uint64_t extent, extent_size, key;
+    uint8_t ipc[IPC_HANDLE_SIZE];
 } grant_offer;
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(frame_header) == 32 &&
-                   sizeof(peer_hello) == 328 && sizeof(grant_offer) == 96,
+                   sizeof(peer_hello) == 368 && sizeof(grant_offer) == 184 &&
+                   sizeof(frame_atomic) == 32,
                "the wire layout");

@@ -7,51 +7,15 @@
 #include "base/text.h"
 #include "transfer/notification.h"
 #include "transfer/request.h"
+#include "transfer/transports/stream.h"
+#include "transfer/transports/ucx.h"
 
 #include <inttypes.h>
-#include <sodium.h>
 #include <stdlib.h>
+#include <sys/eventfd.h>
 
-void engine_lock(carpool_engine *engine) {
-    pthread_mutex_lock(&engine->lock);
-}
-
-static bool do_noted_work(carpool_engine *engine) {
-    carpool_request *request = SLIST_FIRST(&engine->requests_ended);
-    carpool_peer *peer = SLIST_FIRST(&engine->peers_to_serve);
-    carpool_region *region = SLIST_FIRST(&engine->regions_retired);
-    if (request) {
-        SLIST_REMOVE_HEAD(&engine->requests_ended, ended_link);
-        request_let_go(request);
-    } else if (peer) {
-        SLIST_REMOVE_HEAD(&engine->peers_to_serve, serve_link);
-        link_serve(peer);
-    } else if (region) {
-        SLIST_REMOVE_HEAD(&engine->regions_retired, retired_link);
-        pthread_mutex_unlock(&engine->lock);
-        pin_release(&region->pin); /* may unmap, and talk to the daemon */
-        pthread_mutex_lock(&engine->lock);
-        region_drop(region);
-    }
-    return request || peer || region;
-}
-
-/* Gives whether anything refers to the engine. */
-static bool release_lock(carpool_engine *engine) {
-    while (do_noted_work(engine))
-        continue;
-    bool used = engine->references != 0;
-    pthread_mutex_unlock(&engine->lock);
-    return used;
-}
-
-void engine_unlock(carpool_engine *engine) {
-    if (release_lock(engine))
-        return;
-    pthread_mutex_destroy(&engine->lock);
-    sodium_memzero(engine->key, sizeof engine->key);
-    free(engine);
-}
+#define DEFAULT_PEER_TIMEOUT 10.0
+#define LEAST_PEER_TIMEOUT 0.1
 
 bool engine_is_inherited(const carpool_engine *engine) {
     return engine->generation != fork_generation;
@@ -67,29 +31,33 @@ int engine_check_open(const carpool_engine *engine) {
     return engine->closed ? fail(EINVAL, "the engine is closed") : 0;
 }
 
-int engine_wait(carpool_engine *engine, bell *bell, instant deadline) {
-    if (clock_now() >= deadline)
-        return -ETIMEDOUT; /* even if the bell never stops ringing */
-    uint32_t seen = bell_read(bell);
-    release_lock(engine);
-    int status = bell_wait(bell, seen, deadline);
-    engine_lock(engine);
-    return status;
+void engine_announce(carpool_engine *engine, bool pending) {
+    int fd = atomic_load_explicit(&engine->event_fd, memory_order_relaxed);
+    if (fd < 0 || pending == engine->event_pending)
+        return;
+    engine->event_pending = pending;
+    if (pending)
+        eventfd_write(fd, 1);
+    else
+        eventfd_read(fd, &(eventfd_t){0});
 }
 
-int engine_backoff(carpool_engine *engine, unsigned *round, instant deadline) {
-    release_lock(engine);
-    int status = wait_backoff(round, deadline);
+int carpool_engine_fd(carpool_engine *engine, int *fd) {
+    int status = engine_check_process(engine);
+    if (status < 0)
+        return status;
     engine_lock(engine);
+    int own = atomic_load_explicit(&engine->event_fd, memory_order_relaxed);
+    if (own < 0) {
+        own = fd_keep_from_children(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+        status = own < 0 ? fail_errno("cannot make an fd") : 0;
+        atomic_store_explicit(&engine->event_fd, own, memory_order_relaxed);
+        engine_announce(engine, !STAILQ_EMPTY(&engine->notifications));
+    }
+    if (status == 0)
+        *fd = own;
+    engine_unlock(engine);
     return status;
-}
-
-void gate_close_and_drain(gate *gate, uint32_t reason) {
-    gate_set_ticket(gate, reason);
-    wait_defer_interrupts(true);
-    for (unsigned round = 0; !gate_is_drained(gate);)
-        wait_backoff(&round, NEVER);
-    wait_defer_interrupts(false);
 }
 
 void engine_local_address(uint64_t incarnation, char address[ADDRESS_CAPACITY]) {
@@ -113,6 +81,11 @@ static int set_up(carpool_engine *engine, const carpool_engine_options *options)
     if (options->threads > MAX_THREADS)
         return fail(EINVAL, "it can have at most %d threads", MAX_THREADS);
     engine->thread_limit = options->threads ? options->threads : thread_default_count();
+    double patience = options->peer_timeout != 0 ? options->peer_timeout : DEFAULT_PEER_TIMEOUT;
+    if (!(patience < 0 || patience >= LEAST_PEER_TIMEOUT))
+        return fail(EINVAL, "the peer timeout is at least %g s", LEAST_PEER_TIMEOUT);
+    engine->peer_timeout = deadline_after(patience) == NEVER ? NEVER : (instant)(patience * SECOND);
+    engine->has_rdma = ucx_finds_rdma();
     int status = transport_find(setting_get(SETTING_TRANSPORT), &engine->forced);
     if (status < 0)
         return fail_while(status, "CARPOOL_TRANSPORT");
@@ -135,10 +108,12 @@ int carpool_engine_create(const carpool_engine_options *given, carpool_engine **
     *engine = (carpool_engine){.generation = fork_generation,
                                .lock = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
                                .references = 1,
-                               .epoll_fd = -1,
-                               .wake_fd = -1,
+                               .poller = {.epoll_fd = -1, .wake_fd = -1},
+                               .event_fd = -1,
                                .listeners = {{.fd = -1}, {.fd = -1}}};
     TAILQ_INIT(&engine->work);
+    TAILQ_INIT(&engine->parked);
+    STAILQ_INIT(&engine->markers);
     STAILQ_INIT(&engine->notifications);
     engine_lock(engine);
     status = set_up(engine, &options);
@@ -169,8 +144,12 @@ static void stop_everything(carpool_engine *engine) {
     LIST_FOREACH_SAFE(region, &engine->regions, link, next_region)
         region_withdraw(region);
     notifications_discard(engine);
+    engine_announce(engine, true);
     bell_ring(&engine->work_bell);
-    progress_wake(engine);
+    bell_ring(&engine->marker_bell);
+    pumps_wake(engine);
+    ucx_wake(engine);
+    poller_wake(&engine->poller);
 }
 
 /* A link outlives its end only while its peer is stopped in the middle of a copy. */
@@ -189,7 +168,7 @@ static int await_links(carpool_engine *engine, instant deadline) {
 }
 
 static void join(carpool_engine *engine, pthread_t thread) {
-    release_lock(engine);
+    engine_release(engine);
     pthread_join(thread, NULL);
     engine_lock(engine);
 }
@@ -201,15 +180,15 @@ int carpool_engine_shutdown(carpool_engine *engine, double timeout) {
     engine_lock(engine);
     if (!engine->closed)
         stop_everything(engine);
-    while (engine->worker_count)
-        join(engine, engine->workers[--engine->worker_count]);
+    while (engine->thread_count)
+        join(engine, engine->threads[--engine->thread_count]);
     int status = await_links(engine, deadline);
     if (status == 0 && engine->progress_joinable) {
         engine->progress_joinable = false;
-        progress_wake(engine);
+        poller_wake(&engine->poller);
         join(engine, engine->progress);
     }
-    release_lock(engine);
+    engine_release(engine);
     return status < 0 ? fail_while(status, "cannot close the engine") : 0;
 }
 

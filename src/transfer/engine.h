@@ -1,8 +1,8 @@
 /* An engine, and the one lock that guards it and everything in it.
  *
- * Nothing blocks under the lock, except for this process's own copies to leave a gate. Bytes are
- * copied outside it, between gate_enter() and gate_leave(). Work that could re-enter a list being
- * walked (sending, ending a link, dropping a request's references) is only noted, and is done by
+ * Nothing blocks under the lock, except for this process's own copies to leave a gate or a stream.
+ * Bytes are copied outside it. Work that could re-enter a list being walked (sending, ending a
+ * link, dropping a request's references) or that is slow (unmapping) is only noted, and is done by
  * engine_unlock(). Unless they say otherwise, functions in this folder need the lock. */
 #pragma once
 
@@ -24,6 +24,26 @@ typedef struct watch {
     carpool_peer *peer; /* NULL: a listener */
 } watch;
 
+/* Noted work that may step out of the lock. */
+typedef struct task {
+    SLIST_ENTRY(task) link;
+    void (*run)(struct task *);
+} task;
+
+/* An epoll set, and a way to wake the one thread that sleeps on it. */
+typedef struct poller {
+    int epoll_fd, wake_fd;
+    bool sleeping;
+} poller;
+
+typedef enum timer {
+    TIMER_STRANGERS,
+    TIMER_DEADLINES,
+    TIMER_HEARTBEATS,
+    TIMER_LEASES,
+    TIMERS,
+} timer;
+
 struct carpool_engine {
     /* These never change. */
     unsigned generation; /* see fork_generation */
@@ -31,39 +51,57 @@ struct carpool_engine {
     char address[ADDRESS_CAPACITY];
     uint8_t key[PROOF_SIZE];
     unsigned thread_limit;
+    instant peer_timeout;
+    bool has_rdma;
     const struct transport *forced; /* by CARPOOL_TRANSPORT */
 
     pthread_mutex_t lock;
-    unsigned references; /* the handle, and each thread, peer, region and request */
+    _Atomic unsigned contenders; /* threads that wait for the lock; relaxed advice */
+    unsigned references;         /* the handle, and each thread, peer, region and request */
     bool closed;
     uint64_t probe; /* see grant_offer */
 
-    int epoll_fd;
-    int wake_fd;
+    poller poller;
     watch listeners[2];   /* Unix, TCP */
     instant accept_after; /* if not 0, the listeners are out of the epoll set until then */
     unsigned strangers;   /* links in their handshake */
+    instant timers[TIMERS];
+    carpool_peer *served; /* the link whose small accesses the progress thread is polling for */
+    unsigned leases;      /* see polling.c */
     bool progress_joinable;
     pthread_t progress;
     pid_t progress_id; /* see grant_offer */
 
+    /* The other threads start when they are first needed. */
+    unsigned thread_count;
+    pthread_t threads[MAX_THREADS + MAX_STREAMS + 2];
+    unsigned worker_count;
     request_queue work; /* requests with chunks for the workers */
     bell work_bell;
-    unsigned worker_count;
-    pthread_t workers[MAX_THREADS];
+    struct pump *pumps[MAX_STREAMS];
+    unsigned next_pump;
+    struct ucx_hub *ucx;
+    bool has_marker_thread;
+    STAILQ_HEAD(, marker) markers; /* see marker.c */
+    bell marker_bell;
 
     LIST_HEAD(, carpool_peer) peers; /* those with a socket, newest first */
     LIST_HEAD(, carpool_region) regions;
     void *regions_by_name;
     LIST_HEAD(, carpool_request) requests; /* those that have not ended */
+    request_queue parked;                  /* those that wait for a region to wake */
 
     STAILQ_HEAD(, notification) notifications;
     bell notification_bell;
+    _Atomic int event_fd; /* for the program, or -1; relaxed, and set under the lock */
+    bool event_pending;
 
     /* For engine_unlock(). Each entry has a reference. */
     SLIST_HEAD(, carpool_peer) peers_to_serve;
     SLIST_HEAD(, carpool_request) requests_ended;
-    SLIST_HEAD(, carpool_region) regions_retired;
+    SLIST_HEAD(, task) tasks;
+
+    char inbox[64 * KIB]; /* what a link has just received */
 };
 
 void engine_lock(carpool_engine *engine);
@@ -71,18 +109,35 @@ void engine_lock(carpool_engine *engine);
 /* Frees the engine if nothing refers to it any more. Leaves the thread's error message alone. */
 void engine_unlock(carpool_engine *engine);
 
+/* The same, for a caller that has a reference. */
+void engine_release(carpool_engine *engine);
+
+/* Lets go of the lock without doing the noted work. For a task, which then locks again. */
+void engine_step_out(carpool_engine *engine);
+void engine_note(carpool_engine *engine, task *task, void (*run)(struct task *));
+
+/* These release the lock while they wait. See bell_wait() and wait_backoff(). The last is for a
+ * thread that polls, and lets others have the lock and the processor. */
+int engine_wait(carpool_engine *engine, bell *bell, instant deadline);
+int engine_backoff(carpool_engine *engine, unsigned *round, instant deadline);
+void engine_pause(carpool_engine *engine, unsigned round);
+
+/* Runs a function on a new thread, with the lock and a reference. Shutting down waits for it if it
+ * is `joined`; so then it must return once the engine is closed. */
+int engine_spawn(carpool_engine *engine, const char *name, bool joined, void (*run)(void *),
+                 void *context);
+
+/* Closes a gate that only this process's threads enter, and waits until they have left. */
+void gate_close_and_drain(gate *gate, uint32_t reason);
+
 /* These two need no lock. In a forked child the engine is the parent's, and so is its lock. */
 bool engine_is_inherited(const carpool_engine *engine);
 int engine_check_process(const carpool_engine *engine);
 
 int engine_check_open(const carpool_engine *engine);
 
-/* These release the lock while they wait. See bell_wait() and wait_backoff(). */
-int engine_wait(carpool_engine *engine, bell *bell, instant deadline);
-int engine_backoff(carpool_engine *engine, unsigned *round, instant deadline);
-
-/* Closes a gate that only this process's threads enter, and waits until they have left. */
-void gate_close_and_drain(gate *gate, uint32_t reason);
+/* Makes the program's fd readable, or not. */
+void engine_announce(carpool_engine *engine, bool pending);
 
 /* The name of an engine's Unix socket. Needs no lock. */
 void engine_local_address(uint64_t incarnation, char address[ADDRESS_CAPACITY]);
@@ -90,13 +145,30 @@ void engine_local_address(uint64_t incarnation, char address[ADDRESS_CAPACITY]);
 /* Derives the key from the shared secret. Needs no lock. */
 int secret_load(uint8_t key[PROOF_SIZE]);
 
-/* The thread that serves the sockets. It ends once the engine is closed and has no links. */
-int progress_start(carpool_engine *engine);
-void progress_wake(carpool_engine *engine);
+struct epoll_event;
 
-/* Serves the sockets that are ready now. Any thread may. */
+int poller_open(poller *poller);
+void poller_close(poller *poller);
+void poller_wake(poller *poller);
+
+/* Releases the lock until there are events, a wake or the deadline, and gives the count. Events
+ * whose data is 0 are wakes. */
+int poller_wait(carpool_engine *engine, poller *poller, struct epoll_event *events, int capacity,
+                instant deadline);
+
+/* The thread that serves the links and the timers. It ends once the engine is closed and has no
+ * links. */
+int progress_start(carpool_engine *engine);
+
+/* Serves the links that are ready now. Any thread may. */
 void progress_run(carpool_engine *engine);
 
 /* Adds, changes or removes an entry of the epoll set. */
 bool progress_watch(carpool_engine *engine, int operation, watch *watch, uint32_t events);
 void progress_stop_listening(carpool_engine *engine);
+
+/* Has a timer run no later than `when`. Each is one of these, and gives its next time. */
+void progress_plan(carpool_engine *engine, timer timer, instant when);
+
+typedef instant timer_handler(carpool_engine *engine, instant now);
+timer_handler review_deadlines, review_heartbeats, review_leases;

@@ -2,24 +2,29 @@
 #include "transfer/link.h"
 #include "transfer/notification.h"
 #include "transfer/request.h"
+#include "transfer/transports/stream.h"
+#include "transfer/transports/ucx.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/epoll.h>
 
 #define OUTPUT_LIMIT (64 * MIB) /* a peer that keeps to the protocol never makes us reach it */
 
 /* One turn at a link moves about this much, so that others get the lock and the thread. */
 #define TURN_BYTES FRAME_DATA_LIMIT
 #define FRAME_OVERHEAD (4 * KIB)
+#define FRAMES_PER_SEND 64
 
 static frame_handler *const handlers[FRAME_KINDS] = {
-    [FRAME_HELLO] = on_hello,  [FRAME_PROOF] = on_proof,     [FRAME_LOOKUP] = on_lookup,
-    [FRAME_GRANT] = on_grant,  [FRAME_CHANGED] = on_changed, [FRAME_RELEASE] = on_release,
-    [FRAME_FENCE] = on_fence,  [FRAME_FENCED] = on_fenced,   [FRAME_REVOKE] = on_revoke,
-    [FRAME_WRITE] = on_access, [FRAME_READ] = on_access,     [FRAME_NOTIFY] = on_notify,
-    [FRAME_REPLY] = on_reply,  [FRAME_CREDIT] = on_credit,   [FRAME_IDLE] = on_idle,
+    [FRAME_HELLO] = on_hello,   [FRAME_PROOF] = on_proof,     [FRAME_LOOKUP] = on_lookup,
+    [FRAME_GRANT] = on_grant,   [FRAME_CHANGED] = on_changed, [FRAME_RELEASE] = on_release,
+    [FRAME_FENCE] = on_fence,   [FRAME_FENCED] = on_fenced,   [FRAME_REVOKE] = on_revoke,
+    [FRAME_WRITE] = on_access,  [FRAME_READ] = on_access,     [FRAME_NOTIFY] = on_notify,
+    [FRAME_REPLY] = on_reply,   [FRAME_CREDIT] = on_credit,   [FRAME_IDLE] = on_idle,
+    [FRAME_ATOMIC] = on_atomic, [FRAME_STREAM] = on_stream,   [FRAME_PING] = on_ping,
+    [FRAME_PONG] = on_ping,     [FRAME_SUSPEND] = on_suspend, [FRAME_SUSPENDED] = on_suspended,
+    [FRAME_RESUME] = on_resume, [FRAME_ASK_KEY] = on_ask_key, [FRAME_KEY] = on_key,
 };
 
 static size_t wire_size(const frame *frame) {
@@ -70,25 +75,41 @@ static void remove_first(carpool_peer *peer) {
     frame_free(first);
 }
 
+/* A frame with fds goes alone, so that they arrive with its header. */
+static ssize_t send_some(carpool_peer *peer) {
+    frame *first = STAILQ_FIRST(&peer->output);
+    struct iovec parts[FRAMES_PER_SEND];
+    size_t count = 0;
+    for (frame *each = first; each && !each->fds.count && count < COUNT_OF(parts);
+         each = STAILQ_NEXT(each, link))
+        parts[count++] = (struct iovec){wire_cursor(each), wire_size(each) - each->done};
+    return count > 1 ? socket_move(peer->socket.fd, true, parts, count)
+                     : socket_send(peer->socket.fd, wire_cursor(first),
+                                   wire_size(first) - first->done, &first->fds);
+}
+
 /* False if the socket takes no more. After a failure, what the peer sent is still read. */
 static bool send_queued(carpool_peer *peer, size_t *moved) {
     while (!STAILQ_EMPTY(&peer->output) && !peer->send_failed) {
-        frame *frame = STAILQ_FIRST(&peer->output);
-        ssize_t sent = socket_send(peer->socket.fd, wire_cursor(frame),
-                                   wire_size(frame) - frame->done, &frame->fds);
+        ssize_t sent = send_some(peer);
         if (sent == -EAGAIN)
             return false;
         if (sent < 0) {
             peer->send_failed = true;
             if (sent != -EPIPE && sent != -ECONNRESET)
-                link_abandon(peer, "the kernel refused to send to it");
+                link_abandon(peer,
+                             peer->local ? "the kernel refused to send to it" : link_failure(sent));
             return false;
         }
-        fd_list_close(&frame->fds);
-        frame->done += (size_t)sent;
         *moved += (size_t)sent + FRAME_OVERHEAD;
-        if (frame->done == wire_size(frame))
-            remove_first(peer);
+        for (frame *first = NULL; sent && (first = STAILQ_FIRST(&peer->output));) {
+            size_t part = MIN((size_t)sent, wire_size(first) - first->done);
+            fd_list_close(&first->fds);
+            first->done += part;
+            sent -= (ssize_t)part;
+            if (first->done == wire_size(first))
+                remove_first(peer);
+        }
     }
     return !peer->send_failed;
 }
@@ -102,9 +123,10 @@ void link_flush(carpool_peer *peer) {
     if (!idle && !peer->paced_queued && !STAILQ_EMPTY(&peer->output) && !peer->end_reason)
         (void)(notification_frame_next(peer) || tcp_frame_next(peer));
     bool more = !idle && !peer->send_failed;
-    if (more != peer->watching_output)
-        progress_watch(peer->engine, EPOLL_CTL_MOD, &peer->socket, EPOLLIN | (more ? EPOLLOUT : 0));
-    peer->watching_output = more;
+    if (more != peer->watching_output) {
+        peer->watching_output = more;
+        link_watch(peer);
+    }
 }
 
 static bool is_expected(const carpool_peer *peer, const frame_header *header) {
@@ -115,60 +137,90 @@ static bool is_expected(const carpool_peer *peer, const frame_header *header) {
            header->size <= HANDSHAKE_BODY_LIMIT;
 }
 
-/* The header is read alone, so that fds stay with their frame, and is judged before its body. */
-static void take_in(carpool_peer *peer) {
-    frame *input = peer->input;
-    if (input->done == sizeof input->header) {
-        if (!is_expected(peer, &input->header)) {
-            link_abandon(peer, "it broke the protocol");
-            return;
-        }
-        input = realloc(input, sizeof *input + input->header.size);
-        if (!input) {
-            link_abandon(peer, "this process is out of memory");
-            return;
-        }
-        peer->input = input;
-    }
-    if (input->done < sizeof input->header || input->done < wire_size(input))
-        return;
-    peer->input = NULL;
-    if (!handlers[input->header.kind](peer, input))
+/* The header is judged before room is made for its body. */
+static size_t take_header(carpool_peer *peer, const char *bytes, size_t size) {
+    size = MIN(size, sizeof peer->header - peer->header_done);
+    memcpy((char *)&peer->header + peer->header_done, bytes, size);
+    peer->header_done += size;
+    if (peer->header_done < sizeof peer->header)
+        return size;
+    peer->header_done = 0;
+    if (!is_expected(peer, &peer->header)) {
         link_abandon(peer, "it broke the protocol");
-    frame_free(input);
+    } else if (!(peer->input = malloc(sizeof(frame) + peer->header.size))) {
+        link_abandon(peer, "this process is out of memory");
+    } else {
+        *peer->input = (frame){.fds = peer->header_fds, .header = peer->header};
+        peer->header_fds = (fd_list){0};
+    }
+    return size;
 }
 
-void link_receive(carpool_peer *peer) {
+static void take_in(carpool_peer *peer, const char *bytes, size_t size) {
+    for (const char *end = bytes + size; bytes < end && !peer->end_reason;) {
+        if (!peer->input)
+            bytes += take_header(peer, bytes, (size_t)(end - bytes));
+        frame *input = peer->input;
+        if (!input)
+            continue;
+        size_t part = MIN((size_t)(end - bytes), input->header.size - input->done);
+        memcpy(input->body + input->done, bytes, part);
+        bytes += part;
+        input->done += part;
+        if (input->done < input->header.size)
+            continue;
+        peer->input = NULL;
+        peer->asked |= input->header.kind != FRAME_REPLY;
+        if (!handlers[input->header.kind](peer, input))
+            link_abandon(peer, "it broke the protocol");
+        frame_free(input);
+    }
+}
+
+/* On a Unix socket a header is read alone, so that fds stay with their frame. */
+static size_t room_for_input(const carpool_peer *peer) {
+    size_t most = sizeof peer->engine->inbox;
+    if (!peer->local)
+        return most;
+    return peer->input ? MIN(peer->input->header.size - peer->input->done, most)
+                       : sizeof peer->header - peer->header_done;
+}
+
+const char *link_failure(ssize_t result) {
+    if (result == 0 || result == -ECONNRESET || result == -EPIPE)
+        return "it has closed the connection or died";
+    if (result == -EFAULT)
+        return "registered memory has been freed or protected";
+    return result == -ETIMEDOUT ? "it has stopped answering" : "the network failed";
+}
+
+bool link_receive(carpool_peer *peer) {
     if (peer->state == LINK_ENDED) /* then only a hang-up is watched for */
         link_lose(peer);
-    for (size_t moved = 0; moved < 4 * TURN_BYTES && !peer->end_reason;) {
-        frame *input = peer->input = peer->input ? peer->input : calloc(1, sizeof *input);
-        if (!input) {
-            link_abandon(peer, "this process is out of memory");
-            return;
-        }
-        bool in_header = input->done < sizeof input->header;
-        size_t wanted = (in_header ? sizeof input->header : wire_size(input)) - input->done;
-        bool takes_fds = in_header && peer->local && peer->state == LINK_OPEN;
-        ssize_t count = socket_receive(peer->socket.fd, wire_cursor(input), wanted,
-                                       takes_fds ? &input->fds : NULL);
-        if (count == -EAGAIN)
-            return;
+    size_t moved = 0;
+    for (bool more = true; more && moved < 4 * TURN_BYTES && !peer->end_reason;) {
+        size_t room = room_for_input(peer);
+        bool takes_fds = !peer->input && peer->local && peer->state == LINK_OPEN;
+        ssize_t count = socket_receive(peer->socket.fd, peer->engine->inbox, room,
+                                       takes_fds ? &peer->header_fds : NULL);
+        more = count == (ssize_t)room;
         if (count == 0 || count == -ECONNRESET) {
             link_lose(peer);
-        } else if (count < 0) {
-            link_abandon(peer, "the network failed");
-        } else {
-            input->done += (size_t)count;
+        } else if (count < 0 && count != -EAGAIN) {
+            link_abandon(peer, link_failure(count));
+        } else if (count > 0) {
+            peer->arrivals++;
             moved += (size_t)count + FRAME_OVERHEAD;
-            take_in(peer);
+            take_in(peer, peer->engine->inbox, (size_t)count);
         }
     }
+    return moved;
 }
 
 void link_discard_frames(carpool_peer *peer) {
     while (!STAILQ_EMPTY(&peer->output))
         remove_first(peer);
     frame_free(peer->input);
+    fd_list_close(&peer->header_fds);
     peer->input = NULL;
 }

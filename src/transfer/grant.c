@@ -5,7 +5,7 @@
 #include "base/fork.h"
 #include "base/text.h"
 #include "device/host.h"
-#include "transfer/region.h"
+#include "transfer/transports/stream.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -25,6 +25,7 @@ void grant_destroy(grant *grant) {
     if (has_shared_gate(grant))
         host_unmap_part(grant->gate, sizeof(gate));
     tdelete(grant, &grant->peer->grants, compare_ids);
+    streams_let_go(grant->peer);
     grant->peer->grant_count--;
     LIST_REMOVE(grant, peer_link);
     LIST_REMOVE(grant, region_link);
@@ -32,70 +33,98 @@ void grant_destroy(grant *grant) {
     free(grant);
 }
 
-static int offer_gate(grant *grant, grant_offer *offer, fd_list *fds) {
+static int share_gate(grant *grant, fd_list *fds) {
     int fd = memfd_sized("carpool-gate", host_page_size());
     if (fd < 0)
         return fd;
     fd_list_add(fds, fd);
     void *page = NULL;
     int status = host_map_part(fd, 0, sizeof(gate), CARPOOL_READ_WRITE, &page);
-    if (status < 0)
-        return status;
-    grant->gate = page;
-    offer->flags |= OFFER_GATE;
-    offer->thread = grant->peer->engine->progress_id;
-    offer->address = (uintptr_t)grant->region->address;
-    offer->probe = (uintptr_t)&grant->peer->engine->probe;
-    return 0;
+    if (status == 0)
+        grant->gate = page;
+    return status;
 }
 
-static int offer_extent(const grant *grant, grant_offer *offer, fd_list *fds) {
-    const carpool_region *region = grant->region;
+static int offer_extent(const carpool_region *region, grant_offer *offer, fd_list *fds) {
     hold *hold = region->pin.hold;
     extent_handle copy = NO_EXTENT;
     int status = host_operations.export(&host_device, &hold->extent, region->peers_write, 0, &copy);
     fd_list_add(fds, copy.fd);
     offer->flags |= OFFER_EXTENT;
     offer->offset = (uint64_t)(region->address - hold->address);
-    offer->token = copy.token;
-    text_copy(offer->device, sizeof offer->device, host_device.uuid);
     return status;
 }
 
 static int make_offer(grant *grant, grant_offer *offer, fd_list *fds) {
     const carpool_region *region = grant->region;
     const hold *hold = region->pin.hold;
-    *offer = (grant_offer){.size = region->size, .flags = region->peers_write ? OFFER_WRITABLE : 0};
-    if (!grant->peer->local)
-        return 0;
-    bool trusted = grant->peer->credentials.uid == geteuid();
-    int status = trusted ? offer_gate(grant, offer, fds) : 0;
-    if (status < 0 || !hold || hold->access == CARPOOL_COPY_ON_WRITE)
+    bool trusted = grant->peer->local && grant->peer->credentials.uid == geteuid();
+    *offer = trusted ? region->loan : (grant_offer){0};
+    offer->size = region->size;
+    offer->misalignment = (uintptr_t)region->address % sizeof(uint64_t);
+    offer->flags |= (region->peers_write ? OFFER_WRITABLE : 0) | (trusted ? OFFER_GATE : 0) |
+                    (region->card ? OFFER_ON_CARD : 0) | (region->suspends ? OFFER_SUSPENDS : 0);
+    if (trusted) {
+        offer->thread = region->engine->progress_id;
+        offer->address = (uintptr_t)region->address;
+        offer->probe = (uintptr_t)&region->engine->probe;
+    }
+    int status = trusted && !has_shared_gate(grant) ? share_gate(grant, fds) : 0;
+    if (status < 0 || !grant->peer->local || !hold || region->card ||
+        hold->access == CARPOOL_COPY_ON_WRITE)
         return status;
     bool harmless = region->size == hold->size && host_is_sealed(hold->extent.fd);
-    return trusted || harmless ? offer_extent(grant, offer, fds) : 0;
+    return trusted || harmless ? offer_extent(region, offer, fds) : 0;
 }
 
-static int create_grant(carpool_peer *peer, uint64_t id, const char *name, grant_offer *offer,
-                        fd_list *fds) {
+static void refuse(carpool_peer *peer, frame_kind kind, uint64_t id, int status) {
+    frame_header header = {.kind = kind,
+                           .status = (uint16_t)-status,
+                           .size = (uint32_t)strlen(carpool_error()),
+                           .grant = id};
+    link_send(peer, header, carpool_error());
+}
+
+int grant_send_offer(grant *grant, frame_kind kind) {
+    const carpool_region *region = grant->region;
+    grant_offer offer;
+    fd_list fds = {0};
+    frame_header header = {.kind = kind,
+                           .size = (uint32_t)(sizeof offer + region->metadata_size),
+                           .grant = grant->id,
+                           .count = region->metadata_size};
+    int status = make_offer(grant, &offer, &fds);
+    frame *frame = status == 0 ? link_queue(grant->peer, header) : NULL;
+    if (status < 0)
+        refuse(grant->peer, kind, grant->id, fail_while(status, "on its side"));
+    if (!frame) {
+        fd_list_close(&fds);
+        return status;
+    }
+    frame->fds = fds;
+    memcpy(mempcpy(frame->body, &offer, sizeof offer), region->metadata, region->metadata_size);
+    return 0;
+}
+
+static int create_grant(carpool_peer *peer, uint64_t id, const char *name, grant **created) {
     carpool_region *region = region_find(peer->engine, name);
-    peer->awaits_change |= !region;
-    if (!region)
-        return fail(ENOENT, "it has no such region");
+    peer->awaits_change |= !region || region->suspended;
+    if (!region || region->suspended)
+        return fail(ENOENT, region ? "that region is asleep" : "it has no such region");
     if (peer->grant_count == MAX_GRANTS)
         return fail(EMFILE, "%d of its regions are open already; close some", MAX_GRANTS);
     grant *fresh = malloc(sizeof *fresh);
-    if (!fresh)
-        return fail_no_memory();
-    *fresh = (grant){.id = id, .peer = peer, .region = region, .gate = &fresh->own_gate};
+    if (fresh)
+        *fresh = (grant){.id = id, .peer = peer, .region = region, .gate = &fresh->own_gate};
+    if (!fresh || !tsearch(fresh, &peer->grants, compare_ids)) {
+        free(fresh);
+        return fail(ENOMEM, "its process is out of memory");
+    }
     peer->grant_count++;
     LIST_INSERT_HEAD(&peer->grant_list, fresh, peer_link);
     LIST_INSERT_HEAD(&region->grants, fresh, region_link);
-    int status = tsearch(fresh, &peer->grants, compare_ids) ? make_offer(fresh, offer, fds)
-                                                            : fail_no_memory();
-    if (status < 0)
-        grant_destroy(fresh);
-    return status < 0 ? fail_while(status, "on its side") : 0;
+    *created = fresh;
+    return 0;
 }
 
 bool on_lookup(carpool_peer *peer, frame *frame) {
@@ -103,19 +132,12 @@ bool on_lookup(carpool_peer *peer, frame *frame) {
     if (frame->header.size >= sizeof name || grant_find(peer, frame->header.grant))
         return false;
     memcpy(name, frame->body, frame->header.size);
-    grant_offer offer;
-    fd_list fds = {0};
-    int status = create_grant(peer, frame->header.grant, name, &offer, &fds);
-    frame_header header = {.kind = FRAME_GRANT,
-                           .status = (uint16_t)-status,
-                           .size = status < 0 ? (uint32_t)strlen(carpool_error()) : sizeof offer,
-                           .grant = frame->header.grant};
-    struct frame *reply =
-        link_send(peer, header, status < 0 ? (const void *)carpool_error() : &offer);
-    if (reply && status == 0)
-        reply->fds = fds;
-    else
-        fd_list_close(&fds);
+    grant *grant = NULL;
+    int status = create_grant(peer, frame->header.grant, name, &grant);
+    if (status != 0)
+        refuse(peer, FRAME_GRANT, frame->header.grant, status);
+    else if (grant_send_offer(grant, FRAME_GRANT) < 0)
+        grant_destroy(grant);
     return true;
 }
 
@@ -129,12 +151,19 @@ bool on_release(carpool_peer *peer, frame *frame) {
 static void tell(grant *grant, frame_kind kind) {
     frame_header header = {.kind = kind, .grant = grant->id, .value = gate_ticket(grant->gate)};
     grant->unconfirmed += link_send(grant->peer, header, NULL) != NULL;
+    link_expect(grant->peer);
 }
 
-void grant_fence(grant *grant) {
-    gate_fence(grant->gate);
-    if (!has_shared_gate(grant) && !(gate_ticket(grant->gate) & TICKET_CLOSED))
+void grant_fence(grant *grant, bool suspend) {
+    gate_fence(grant->gate, suspend);
+    streams_let_go(grant->peer);
+    if ((!has_shared_gate(grant) || grant->direct) && !(gate_ticket(grant->gate) & TICKET_CLOSED))
         tell(grant, FRAME_FENCE);
+}
+
+bool grant_is_drained(const grant *grant) {
+    return gate_is_drained(grant->gate) &&
+           !(grant->direct && grant->unconfirmed && grant->peer->ucx);
 }
 
 bool on_fenced(carpool_peer *peer, frame *frame) {
@@ -148,6 +177,7 @@ bool on_fenced(carpool_peer *peer, frame *frame) {
 
 void grant_revoke(grant *grant) {
     gate_set_ticket(grant->gate, TICKET_DEREGISTERED);
+    streams_let_go(grant->peer);
     tell(grant, FRAME_REVOKE);
 }
 

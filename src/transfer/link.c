@@ -4,11 +4,13 @@
 #include "base/error.h"
 #include "base/fork.h"
 #include "transfer/request.h"
+#include "transfer/transports/stream.h"
+#include "transfer/transports/ucx.h"
 
 #include <stdlib.h>
 #include <sys/epoll.h>
 
-static void drop_reference(carpool_peer *peer) {
+void link_drop_reference(carpool_peer *peer) {
     if (--peer->references)
         return;
     peer->engine->references--;
@@ -40,6 +42,8 @@ int link_create(carpool_engine *engine, int fd, bool local, carpool_peer **creat
     STAILQ_INIT(&peer->flights);
     TAILQ_INIT(&peer->data_queue);
     TAILQ_INIT(&peer->notify_queue);
+    TAILQ_INIT(&peer->bulk_queue);
+    TAILQ_INIT(&peer->direct_queue);
     int status = local ? unix_credentials(fd, &peer->credentials) : 0;
     if (local && status == 0)
         peer->process.fd = unix_peer_pidfd(fd, peer->credentials.pid);
@@ -78,7 +82,7 @@ static void end_if_unused(carpool_peer *peer) {
 void link_drop_user(carpool_peer *peer) {
     peer->users--;
     end_if_unused(peer);
-    drop_reference(peer);
+    link_drop_reference(peer);
 }
 
 bool on_idle(carpool_peer *peer, frame *frame) {
@@ -98,12 +102,16 @@ void link_attend(carpool_peer *peer) {
 }
 
 void link_serve(carpool_peer *peer) {
+    if (!peer->end_reason && !TAILQ_EMPTY(&peer->bulk_queue))
+        streams_feed(peer);
     if (peer->state != LINK_ENDED)
         link_flush(peer);
+    if (!peer->end_reason && !TAILQ_EMPTY(&peer->direct_queue))
+        ucx_attend(peer);
     if (peer->end_reason)
         link_end(peer, peer->end_reason);
     peer->attended = false;
-    drop_reference(peer);
+    link_drop_reference(peer);
 }
 
 void link_abandon(carpool_peer *peer, const char *reason) {
@@ -112,15 +120,39 @@ void link_abandon(carpool_peer *peer, const char *reason) {
     link_attend(peer);
 }
 
+static void unlist(carpool_peer *peer) {
+    close_watch(peer, &peer->process);
+    LIST_REMOVE(peer, link);
+    link_attend(peer); /* the caller may be walking a list */
+    peer->references--;
+    if (peer->engine->closed)
+        poller_wake(&peer->engine->poller);
+}
+
 static void close_socket(carpool_peer *peer) {
     if (peer->socket.fd < 0)
         return;
     shutdown(peer->socket.fd, SHUT_WR); /* even if a child has a copy of the fd */
     close_watch(peer, &peer->socket);
-    close_watch(peer, &peer->process);
-    LIST_REMOVE(peer, link);
-    link_attend(peer); /* the caller may be walking a list */
-    peer->references--;
+    unlist(peer);
+}
+
+int link_surrender(carpool_peer *peer) {
+    int fd = peer->socket.fd;
+    progress_watch(peer->engine, EPOLL_CTL_DEL, &peer->socket, 0);
+    peer->socket.fd = -1;
+    peer->engine->strangers--;
+    peer->state = LINK_ENDED;
+    peer->end_reason = "it has become a stream";
+    link_discard_frames(peer);
+    unlist(peer);
+    return fd;
+}
+
+void link_watch(carpool_peer *peer) {
+    if (peer->state != LINK_ENDED)
+        progress_watch(peer->engine, EPOLL_CTL_MOD, &peer->socket,
+                       (peer->leased ? 0 : EPOLLIN) | (peer->watching_output ? EPOLLOUT : 0));
 }
 
 void link_close_if_drained(carpool_peer *peer) {
@@ -135,11 +167,16 @@ void link_end(carpool_peer *peer, const char *reason) {
     link_abandon(peer, reason);
     peer->engine->strangers -= peer->state < LINK_OPEN;
     peer->state = LINK_ENDED;
+    link_end_lease(peer);
+    if (peer->engine->served == peer)
+        peer->engine->served = NULL;
     carpool_request *request = NULL, *next = NULL;
     LIST_FOREACH_SAFE(request, &peer->engine->requests, link, next)
         if (request->peer == peer)
             request_fail_disconnected(request);
+    ucx_end(peer);
     remotes_disconnect(peer);
+    streams_end(peer);
     flights_discard(peer);
     link_discard_frames(peer);
     shutdown(peer->socket.fd, SHUT_WR);
@@ -154,6 +191,11 @@ void link_lose(carpool_peer *peer) {
 }
 
 int fail_mid_copy(const carpool_peer *peer) {
+    if (peer->ucx)
+        return fail(ETIMEDOUT,
+                    "the peer %s does not answer, and may be in the middle of a copy by UCX; keep "
+                    "the memory until it does, or is disconnected",
+                    peer->address);
     return fail(ETIMEDOUT,
                 "the peer %s (pid %d) is stopped in the middle of a copy; keep the memory until it "
                 "goes on or dies",

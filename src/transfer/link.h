@@ -6,7 +6,7 @@
 typedef struct frame {
     STAILQ_ENTRY(frame) link;
     fd_list fds;
-    size_t done;              /* bytes sent or received, from the header on */
+    size_t done;              /* bytes sent, from the header on; or received, of the body */
     bool paced;               /* made from a request; a link queues one of these at a time */
     carpool_request *request; /* if any: waits for the kernel to take the frame */
     frame_header header;
@@ -20,6 +20,12 @@ typedef enum link_state {
     LINK_ENDED, /* the socket stays only while the peer may be inside one of our gates */
 } link_state;
 
+typedef enum ucx_use {
+    UCX_NEVER,
+    UCX_FOR_RDMA,
+    UCX_AS_ASKED, /* so over its software transports too */
+} ucx_use;
+
 struct carpool_peer {
     /* These do not change once the link is open. */
     carpool_engine *engine;
@@ -29,6 +35,8 @@ struct carpool_peer {
     uint64_t incarnation;
     char address[ADDRESS_CAPACITY];
     const struct transport *forced;
+    unsigned stream_limit;
+    ucx_use ucx_use;
 
     LIST_ENTRY(carpool_peer) link;
     SLIST_ENTRY(carpool_peer) serve_link;
@@ -39,6 +47,8 @@ struct carpool_peer {
     const char *end_reason; /* set as soon as the link is to end */
     instant since;
     uint8_t transcript[PROOF_SIZE];
+    bool is_stream;            /* this is only the handshake of one, */
+    uint8_t joins[PROOF_SIZE]; /* for the link with this transcript */
 
     watch socket;
     watch process; /* a pidfd, if there is one */
@@ -47,7 +57,20 @@ struct carpool_peer {
     bool paced_queued;
     STAILQ_HEAD(, frame) output;
     size_t output_size;
+    frame_header header; /* that is coming in */
+    size_t header_done;
+    fd_list header_fds;
     frame *input;
+
+    uint64_t arrivals; /* see watchdog.c */
+    uint64_t arrivals_seen;
+    unsigned waits; /* requests and look-ups */
+    unsigned silent_beats;
+    bool watched;
+
+    bool leased, asked; /* see polling.c */
+    unsigned polled_run;
+    instant polled_at, asked_at;
 
     /* What this side has of the other's regions, and what it gave. */
     void *remotes;
@@ -59,11 +82,23 @@ struct carpool_peer {
     LIST_HEAD(, grant) grant_list;
     size_t grant_count;
     bool awaits_change;
+    bool reattaching;    /* a thread is at work on the remotes that have been resumed */
+    bool access_applied; /* the last that the peer made on the link */
 
     request_queue data_queue;   /* requests with chunks to frame */
     request_queue notify_queue; /* requests with only their notification left */
     STAILQ_HEAD(, flight) flights;
     uint64_t flight_cost;
+
+    request_queue bulk_queue; /* requests with chunks for the streams */
+    unsigned stream_count, first_pump;
+    struct stream *streams[2 * MAX_STREAMS];
+
+    request_queue direct_queue; /* requests with chunks for UCX */
+    struct ucx_session *ucx;
+    TAILQ_ENTRY(carpool_peer) ucx_link;
+    bool ucx_ready;    /* it is in the queue of the thread that runs UCX, with a reference */
+    bool ucx_has_keys; /* to give or to unpack */
 
     uint64_t credit;      /* what this side may still spend on notifications */
     uint64_t credit_used; /* by the other side, and not given back */
@@ -76,6 +111,10 @@ struct carpool_peer {
 /* Takes over the fd, even if it fails. The engine has the one reference. */
 int link_create(carpool_engine *engine, int fd, bool local, carpool_peer **created);
 
+/* Ends a link in its handshake without a sign to the peer, and gives its socket. */
+int link_surrender(carpool_peer *peer);
+
+void link_drop_reference(carpool_peer *peer);
 void link_add_user(carpool_peer *peer);
 void link_drop_user(carpool_peer *peer);
 
@@ -91,6 +130,9 @@ void link_abandon(carpool_peer *peer, const char *reason);
 void link_lose(carpool_peer *peer);
 void link_close_if_drained(carpool_peer *peer);
 
+/* The reason for a link to end, given what a call on one of its sockets gave. Needs no lock. */
+const char *link_failure(ssize_t result);
+
 /* Says which peer keeps memory from being released. */
 int fail_mid_copy(const carpool_peer *peer);
 
@@ -99,11 +141,20 @@ frame *link_queue(carpool_peer *peer, frame_header header);
 frame *link_send(carpool_peer *peer, frame_header header, const void *body);
 
 void link_flush(carpool_peer *peer);
-void link_receive(carpool_peer *peer);
+/* Gives whether anything came. */
+bool link_receive(carpool_peer *peer);
+/* Tells epoll what the link waits for now. */
+void link_watch(carpool_peer *peer);
 void link_discard_frames(carpool_peer *peer);
+
+/* Has heartbeats watch the link for as long as it is waited for. */
+void link_expect(carpool_peer *peer);
+
+void link_end_lease(carpool_peer *peer);
+void links_end_leases(carpool_engine *engine);
 
 /* Handlers of frames give false for one that breaks the protocol. */
 typedef bool frame_handler(carpool_peer *peer, frame *frame);
 
 void handshake_accept(carpool_engine *engine, int fd, bool local);
-frame_handler on_hello, on_proof, on_idle;
+frame_handler on_hello, on_proof, on_idle, on_ping;

@@ -29,7 +29,7 @@ bool notification_frame_next(carpool_peer *peer) {
         frame->request = request;
         request_take_off(request);
     } else {
-        flight_begin(request, NULL);
+        flight_begin(request, NULL, NULL);
     }
     request_advance(request);
     return true;
@@ -50,6 +50,7 @@ bool on_notify(carpool_peer *peer, frame *frame) {
     peer->notifications_received++;
     STAILQ_INSERT_TAIL(&peer->engine->notifications, fresh, link);
     bell_ring(&peer->engine->notification_bell);
+    engine_announce(peer->engine, true);
     if (!peer->local)
         link_send(peer, (frame_header){.kind = FRAME_REPLY}, NULL);
     return true;
@@ -91,8 +92,11 @@ int carpool_notification_receive(carpool_engine *engine, double timeout,
         return status;
     instant deadline = deadline_after(timeout);
     engine_lock(engine);
-    if (STAILQ_EMPTY(&engine->notifications) && !engine->closed)
+    if (STAILQ_EMPTY(&engine->notifications) && !engine->closed) {
+        links_end_leases(engine);
         progress_run(engine); /* one whose sender has seen it succeed may still be in a socket */
+        engine_announce(engine, !STAILQ_EMPTY(&engine->notifications));
+    }
     while (status == 0 && STAILQ_EMPTY(&engine->notifications))
         status = engine->closed ? engine_check_open(engine)
                                 : engine_wait(engine, &engine->notification_bell, deadline);

@@ -10,18 +10,23 @@
 #define MAX_ITEMS ((size_t)1 << 28)
 #define MAX_LAYERS ((size_t)1 << 20)
 
-static int check_ends(const carpool_peer *peer, const carpool_region *local,
-                      const carpool_remote *remote, bool write) {
-    if (!local || local->engine != peer->engine)
-        return fail(EINVAL, "the local region is not registered with the peer's engine");
+static int check_remote(const carpool_peer *peer, const carpool_remote *remote, bool write) {
     if (!remote || remote->peer != peer)
         return fail(EINVAL, "the remote region was not opened through this peer");
     if (write && !(remote->offer.flags & OFFER_WRITABLE))
         return fail(EACCES, "%s registered the region \"%s\" for reading only", peer->address,
                     remote->name);
-    if (!write && local->read_only)
-        return fail(EINVAL, "the local region is read-only memory, so nothing can be read into it");
     return 0;
+}
+
+static int check_ends(const carpool_peer *peer, const carpool_region *local,
+                      const carpool_remote *remote, bool write) {
+    if (!local || local->engine != peer->engine)
+        return fail(EINVAL, "the local region is not registered with the peer's engine");
+    int status = check_remote(peer, remote, write);
+    if (status == 0 && !write && local->read_only)
+        return fail(EINVAL, "the local region is read-only memory, so nothing can be read into it");
+    return status;
 }
 
 static bool span_fits(const carpool_span *span, const carpool_region *local,
@@ -30,45 +35,93 @@ static bool span_fits(const carpool_span *span, const carpool_region *local,
            range_fits(span->remote_offset, span->length, remote->offer.size);
 }
 
-static int allocate(carpool_peer *peer, bool write, size_t lanes, size_t items,
-                    const carpool_request_options *given, carpool_request **allocated) {
+static int check_atomic(const carpool_peer *peer, const carpool_atomic *atomic,
+                        frame_atomic *made) {
+    const carpool_remote *remote = atomic->remote;
+    uint32_t bits = atomic->bits ? atomic->bits : 64, width = bits / 8;
+    if ((unsigned)atomic->operation > CARPOOL_XOR || (bits != 32 && bits != 64))
+        return fail(EINVAL, "an atomic is a carpool_operation on 32 or 64 bits");
+    int status = check_remote(peer, remote, atomic->operation != CARPOOL_FETCH);
+    if (status != 0)
+        return status;
+    if (!range_fits(atomic->offset, width, remote->offer.size))
+        return fail(EINVAL,
+                    "the word at offset %" PRIu64
+                    " is outside the remote region, which has %" PRIu64 " bytes",
+                    atomic->offset, remote->offer.size);
+    if ((remote->offer.misalignment + atomic->offset) % width)
+        return fail(EINVAL, "the word at offset %" PRIu64 " is not aligned to %u bytes",
+                    atomic->offset, width);
+    if ((remote->offer.flags & OFFER_ON_CARD) && !remote->has_card_atomics)
+        return fail(ENOTSUP,
+                    "a word on a card takes atomics only if it is NVIDIA's, and mapped with "
+                    "them; keep such words in host memory");
+    *made = (frame_atomic){atomic->offset, atomic->value, atomic->compare,
+                           .operation = (uint8_t)atomic->operation, .width = (uint8_t)width};
+    return 0;
+}
+
+/* A request that is being made. */
+typedef struct posting {
     carpool_request_options options;
-    int status = options_read(&options, sizeof options, given);
-    if (status == 0)
-        status = engine_check_process(peer->engine);
+    carpool_request *request;
+} posting;
+
+static int allocate(carpool_peer *peer, bool write, size_t lanes, size_t items, posting *job) {
+    const carpool_request_options *options = &job->options;
+    frame_atomic atomic = {0};
+    int status = engine_check_process(peer->engine);
+    if (status == 0 && options->signal)
+        status = check_atomic(peer, options->signal, &atomic);
     if (status < 0)
         return status;
-    size_t notify_size = options.notify ? options.notify_size : 0;
+    size_t notify_size = options->notify ? options->notify_size : 0;
     if (notify_size > CARPOOL_MAX_NOTIFICATION)
         return fail(EINVAL, "a notification has at most %d bytes", CARPOOL_MAX_NOTIFICATION);
     if (lanes > MAX_LAYERS || items > MAX_ITEMS)
         return fail(EINVAL, "a request has at most %zu layers, and %zu spans or ids", MAX_LAYERS,
                     MAX_ITEMS);
-    carpool_request *request =
-        malloc(sizeof *request + lanes * sizeof(lane) + items * sizeof(carpool_span) + notify_size);
+    size_t all_lanes = lanes + (options->signal != NULL);
+    carpool_request *request = job->request = malloc(sizeof *request + all_lanes * sizeof(lane) +
+                                                     items * sizeof(carpool_span) + notify_size);
     if (!request)
         return fail_no_memory();
     *request = (carpool_request){
         .engine = peer->engine,
-        .deadline = deadline_after(options.deadline != 0 ? options.deadline : DEFAULT_DEADLINE),
+        .deadline = deadline_after(options->deadline != 0 ? options->deadline : DEFAULT_DEADLINE),
         .peer = peer,
         .write = write,
+        .signals = options->signal,
+        .atomic = atomic,
         .notify_size = notify_size,
-        .lane_count = lanes};
-    request->items = (carpool_span *)(request->lanes + lanes);
-    if (options.notify)
-        request->notify = memcpy(request->items + items, options.notify, notify_size);
-    *allocated = request;
+        .lane_count = lanes,
+        .all_lanes = all_lanes};
+    request->items = (carpool_span *)(request->lanes + all_lanes);
+    if (options->signal)
+        request->lanes[lanes] = (lane){.remote = options->signal->remote};
+    if (options->notify)
+        request->notify = memcpy(request->items + items, options->notify, notify_size);
     return 0;
 }
 
-static int start_or_free(int status, carpool_request *request, carpool_request **posted) {
-    if (status < 0) {
-        free(request);
+static int read_options(const carpool_request_options *given, posting *job) {
+    job->request = NULL;
+    int status = options_read(&job->options, sizeof job->options, given);
+    if (status == 0 && job->options.stream && !job->options.stream_device)
+        return fail(EINVAL, "a stream needs its device");
+    return status;
+}
+
+static int start_or_free(int status, const posting *job, carpool_request **posted) {
+    struct marker *marker = NULL;
+    if (status == 0 && job->options.stream_device)
+        status = marker_create(job->options.stream_device, job->options.stream, &marker);
+    if (status != 0) {
+        free(job->request);
         return status;
     }
-    request_start(request);
-    *posted = request;
+    request_start(job->request, marker);
+    *posted = job->request;
     return 0;
 }
 
@@ -85,14 +138,17 @@ static int refuse_span(size_t index, const carpool_span *span, const lane *lane)
 static int post_spans(carpool_peer *peer, bool write, carpool_region *local, carpool_remote *remote,
                       const carpool_span *spans, size_t count,
                       const carpool_request_options *options, carpool_request **posted) {
-    carpool_request *request = NULL;
-    int status = check_ends(peer, local, remote, write);
+    posting job;
+    int status = read_options(options, &job);
     if (status == 0)
-        status = allocate(peer, write, 1, count, options, &request);
+        status = check_ends(peer, local, remote, write);
+    if (status == 0)
+        status = allocate(peer, write, 1, count, &job);
     if (status != 0)
         return status;
+    carpool_request *request = job.request;
     request->lanes[0] =
-        (lane){.local = local, .remote = remote, .local_stride = 1, .remote_stride = 1, .unit = 1};
+        (lane){.local = local, .remote = remote, .near.stride = 1, .far.stride = 1, .unit = 1};
     for (size_t i = 0; i < count && status == 0; i++) {
         carpool_span span = spans[i]; /* checked and used from one copy */
         if (!span_fits(&span, local, remote))
@@ -101,7 +157,7 @@ static int post_spans(carpool_peer *peer, bool write, carpool_region *local, car
         request->item_count += span.length != 0;
         request->size += MIN(span.length, UINT64_MAX - request->size);
     }
-    return start_or_free(status, request, posted);
+    return start_or_free(status, &job, posted);
 }
 
 /* The commonest small request needs no lock and no allocation. Anything unusual gives false, having
@@ -110,11 +166,16 @@ static inline bool copy_at_once(const carpool_peer *peer, bool write, carpool_re
                                 const carpool_remote *remote, const carpool_span *spans,
                                 size_t count, const carpool_request_options *options) {
     if (count != 1 || !local || !remote || remote->transport != &mapped_transport ||
-        (options && (options->struct_size != sizeof *options || options->notify)))
+        (remote->offer.flags & (OFFER_ON_CARD | OFFER_SUSPENDS)) || local->card ||
+        local->suspends ||
+        (options && (options->struct_size != sizeof *options || options->notify ||
+                     options->signal || options->stream_device || options->stream)))
         return false;
     carpool_span span = *spans;
     if (remote->peer != peer || local->engine != peer->engine ||
-        peer->engine->generation != fork_generation || span.length - 1 >= INLINE_BYTES ||
+        peer->engine->generation != fork_generation ||
+        atomic_load_explicit(&peer->engine->event_fd, memory_order_relaxed) >= 0 ||
+        span.length - 1 >= INLINE_BYTES ||
         (write ? !(remote->offer.flags & OFFER_WRITABLE) : local->read_only) ||
         !span_fits(&span, local, remote) || !gate_enter(&local->gate, 0))
         return false;
@@ -148,41 +209,51 @@ int carpool_peer_read(carpool_peer *peer, carpool_region *local, carpool_remote 
     return 0;
 }
 
-/* Checks a view of a region, and that it has block `highest`, if not NULL. Gives the stride. */
-static int check_view(const char *side, const carpool_blocks *view, uint64_t block_size,
-                      uint64_t region_size, const uint64_t *highest, uint64_t *stride) {
-    *stride = view->stride ? view->stride : block_size;
-    if (block_size == 0 || *stride < block_size)
-        return fail(EINVAL, "the %s blocks are empty or overlap", side);
-    uint64_t fitting = range_fits(view->offset, block_size, region_size)
-                           ? (region_size - view->offset - block_size) / *stride + 1
+/* Gives the bytes from a block's start to its end, or 0 if its runs are not regular. */
+static uint64_t reach_of(const carpool_blocks *view, uint64_t block_size) {
+    uint64_t gaps = 0;
+    if (!view->run_size)
+        return block_size;
+    if (!block_size || block_size % view->run_size || view->run_stride < view->run_size ||
+        __builtin_mul_overflow(block_size / view->run_size - 1, view->run_stride, &gaps) ||
+        gaps > UINT64_MAX - view->run_size)
+        return 0;
+    return gaps + view->run_size;
+}
+
+/* Checks a view of a region, and that it has block `highest`, if not NULL. */
+static int check_view(const char *whose, const carpool_blocks *view, uint64_t block_size,
+                      uint64_t region_size, const uint64_t *highest, side *made) {
+    uint64_t reach = reach_of(view, block_size);
+    *made = (side){view->offset, view->stride ? view->stride : reach,
+                   reach == block_size ? 0 : view->run_size, view->run_stride};
+    if (reach == 0 || made->stride < reach)
+        return fail(EINVAL, "the %s blocks are empty or overlap, or are not whole runs", whose);
+    uint64_t fitting = range_fits(view->offset, reach, region_size)
+                           ? (region_size - view->offset - reach) / made->stride + 1
                            : 0;
     if (view->count > fitting)
         return fail(EINVAL, "only %" PRIu64 " of the %" PRIu64 " %s blocks fit in their region",
-                    fitting, view->count, side);
+                    fitting, view->count, whose);
     uint64_t count = view->count ? view->count : fitting;
     if (highest && *highest >= count)
-        return fail(EINVAL, "the %s block id %" PRId64 " is outside the %" PRIu64 " blocks", side,
+        return fail(EINVAL, "the %s block id %" PRId64 " is outside the %" PRIu64 " blocks", whose,
                     (int64_t)*highest, count);
     return 0;
 }
 
 static int make_lane(const carpool_request *request, const carpool_layer *layer,
                      const carpool_span *highest, lane *made) {
-    *made = (lane){.local = layer->local,
-                   .remote = layer->remote,
-                   .local_offset = layer->local_blocks.offset,
-                   .remote_offset = layer->remote_blocks.offset,
-                   .unit = layer->block_size};
+    *made = (lane){.local = layer->local, .remote = layer->remote, .unit = layer->block_size};
     bool any = request->item_count != 0;
     int status = check_ends(request->peer, layer->local, layer->remote, request->write);
     if (status == 0)
         status = check_view("local", &layer->local_blocks, layer->block_size, layer->local->size,
-                            any ? &highest->local_offset : NULL, &made->local_stride);
+                            any ? &highest->local_offset : NULL, &made->near);
     if (status == 0)
-        status = check_view("remote", &layer->remote_blocks, layer->block_size,
-                            layer->remote->offer.size, any ? &highest->remote_offset : NULL,
-                            &made->remote_stride);
+        status =
+            check_view("remote", &layer->remote_blocks, layer->block_size,
+                       layer->remote->offer.size, any ? &highest->remote_offset : NULL, &made->far);
     return status;
 }
 
@@ -192,10 +263,13 @@ static int post_blocks(carpool_peer *peer, bool write, const carpool_layer *laye
                        carpool_request **posted) {
     if (count && !layer_count)
         return fail(EINVAL, "there are block ids, but no layers");
-    carpool_request *request = NULL;
-    int status = allocate(peer, write, layer_count, count, options, &request);
+    posting job;
+    int status = read_options(options, &job);
+    if (status == 0)
+        status = allocate(peer, write, layer_count, count, &job);
     if (status != 0)
         return status;
+    carpool_request *request = job.request;
     carpool_span highest = {0};
     for (size_t i = 0; i < count; i++) {
         carpool_span item = request->items[i] = (carpool_span){local_ids[i], remote_ids[i], 1};
@@ -212,7 +286,7 @@ static int post_blocks(carpool_peer *peer, bool write, const carpool_layer *laye
             size = UINT64_MAX;
         request->size += MIN(size, UINT64_MAX - request->size);
     }
-    return start_or_free(status, request, posted);
+    return start_or_free(status, &job, posted);
 }
 
 int carpool_peer_write_blocks(carpool_peer *peer, const carpool_layer *layers, size_t layer_count,
@@ -231,9 +305,22 @@ int carpool_peer_read_blocks(carpool_peer *peer, const carpool_layer *layers, si
 
 int carpool_peer_notify(carpool_peer *peer, const carpool_request_options *options,
                         carpool_request **posted) {
-    carpool_request *request = NULL;
-    int status = allocate(peer, true, 0, 0, options, &request);
-    if (status == 0 && !request->notify)
-        status = fail(EINVAL, "the options have no notification");
-    return start_or_free(status, request, posted);
+    posting job;
+    int status = read_options(options, &job);
+    if (status == 0)
+        status = job.options.notify ? allocate(peer, true, 0, 0, &job)
+                                    : fail(EINVAL, "the options have no notification");
+    return start_or_free(status, &job, posted);
+}
+
+int carpool_peer_atomic(carpool_peer *peer, const carpool_atomic *atomic,
+                        const carpool_request_options *options, carpool_request **posted) {
+    posting job;
+    int status = read_options(options, &job);
+    if (status == 0 && (!atomic || job.options.signal))
+        status = fail(EINVAL, "give one atomic, and no signal");
+    job.options.signal = atomic;
+    if (status == 0)
+        status = allocate(peer, true, 0, 0, &job);
+    return start_or_free(status, &job, posted);
 }

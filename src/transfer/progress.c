@@ -3,7 +3,6 @@
 #include "base/fork.h"
 #include "transfer/link.h"
 
-#include <poll.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/syscall.h>
@@ -13,10 +12,12 @@
 #define MAX_STRANGERS 128
 #define CROWDED_HANDSHAKE_LIMIT SECOND
 #define ACCEPT_PAUSE (10 * MILLISECOND)
+#define LINGER (100 * MICROSECOND)
+#define POLLS_PER_ROUND 16
 
 bool progress_watch(carpool_engine *engine, int operation, watch *watch, uint32_t events) {
     struct epoll_event event = {.events = events, .data.ptr = watch};
-    return watch->fd < 0 || epoll_ctl(engine->epoll_fd, operation, watch->fd, &event) == 0;
+    return watch->fd < 0 || epoll_ctl(engine->poller.epoll_fd, operation, watch->fd, &event) == 0;
 }
 
 static bool watch_listeners(carpool_engine *engine, int operation) {
@@ -30,9 +31,11 @@ void progress_stop_listening(carpool_engine *engine) {
     fd_close(&engine->listeners[1].fd);
 }
 
-void progress_wake(carpool_engine *engine) {
-    if (engine->wake_fd >= 0)
-        eventfd_write(engine->wake_fd, 1);
+void progress_plan(carpool_engine *engine, timer timer, instant when) {
+    if (when >= engine->timers[timer])
+        return;
+    engine->timers[timer] = when;
+    poller_wake(&engine->poller);
 }
 
 static void accept_one(carpool_engine *engine, const watch *listener) {
@@ -43,14 +46,18 @@ static void accept_one(carpool_engine *engine, const watch *listener) {
         watch_listeners(engine, EPOLL_CTL_DEL);
         engine->accept_after = clock_now() + ACCEPT_PAUSE;
     }
-    progress_wake(engine); /* there is a new time limit, and this may be another thread */
+    progress_plan(engine, TIMER_STRANGERS, clock_now() + ACCEPT_PAUSE);
 }
 
 void progress_run(carpool_engine *engine) {
     struct epoll_event events[32];
-    int count = epoll_wait(engine->epoll_fd, events, COUNT_OF(events), 0);
+    int count = epoll_wait(engine->poller.epoll_fd, events, COUNT_OF(events), 0);
     for (int i = 0; i < count; i++) {
         const watch *watch = events[i].data.ptr;
+        if (!watch && !pthread_equal(pthread_self(), engine->progress))
+            eventfd_write(engine->poller.wake_fd, 1); /* that was the progress thread's wake */
+        if (!watch)
+            continue;
         if (watch->peer) /* which also keeps it alive for the rest of this batch */
             link_attend(watch->peer);
         if (!watch->peer)
@@ -62,9 +69,9 @@ void progress_run(carpool_engine *engine) {
     }
 }
 
-/* Drops strangers who take too long, and resumes accepting. Gives the time to look again. */
-static instant review_time_limits(carpool_engine *engine) {
-    instant now = clock_now(), next = NEVER;
+/* Drops strangers who take too long, and resumes accepting. */
+static instant review_strangers(carpool_engine *engine, instant now) {
+    instant next = NEVER;
     instant limit = engine->strangers < MAX_STRANGERS ? HANDSHAKE_LIMIT : CROWDED_HANDSHAKE_LIMIT;
     carpool_peer *peer = engine->strangers ? LIST_FIRST(&engine->peers) : NULL;
     for (; peer; peer = LIST_NEXT(peer, link)) {
@@ -82,44 +89,68 @@ static instant review_time_limits(carpool_engine *engine) {
     return engine->accept_after ? MIN(next, engine->accept_after) : next;
 }
 
-static void close_fds(carpool_engine *engine) {
-    fd_close(&engine->epoll_fd);
-    fd_close(&engine->wake_fd);
+static instant run_timers(carpool_engine *engine, instant now) {
+    static timer_handler *const handlers[TIMERS] = {review_strangers, review_deadlines,
+                                                    review_heartbeats, review_leases};
+    for (int i = 0; i < TIMERS; i++) {
+        if (now < engine->timers[i])
+            continue;
+        engine->timers[i] = NEVER;
+        progress_plan(engine, i, handlers[i](engine, now));
+    }
+    instant next = NEVER;
+    for (int i = 0; i < TIMERS; i++)
+        next = MIN(next, engine->timers[i]);
+    return next;
 }
 
+/* One small access is often followed by another, and waking for it would double its latency. */
+static void linger(carpool_engine *engine) {
+    instant busy_at = clock_now();
+    for (unsigned polls = 1, idle = 0; engine->served; polls++) {
+        engine_pause(engine, idle++);
+        carpool_peer *peer = engine->served;
+        bool busy = peer && link_receive(peer);
+        if (busy) {
+            engine_release(engine); /* the reply goes first */
+            engine_lock(engine);
+            idle = 0;
+        }
+        if (polls % POLLS_PER_ROUND == 0)
+            progress_run(engine);
+        instant now = clock_now();
+        run_timers(engine, now);
+        busy_at = busy || engine->served != peer ? now : busy_at;
+        if (now - busy_at > LINGER)
+            engine->served = NULL;
+    }
+}
+
+/* The events of a wait are read again under the lock, since a link may have gone meanwhile. */
 static void *serve(void *context) {
     carpool_engine *engine = context;
     engine_lock(engine);
     engine->progress_id = (pid_t)syscall(SYS_gettid);
-    struct pollfd fds[] = {{.fd = engine->epoll_fd, .events = POLLIN},
-                           {.fd = engine->wake_fd, .events = POLLIN}};
     while (!engine->closed || !LIST_EMPTY(&engine->peers)) {
-        instant next = review_time_limits(engine);
-        engine_unlock(engine);
-        int wait = next == NEVER ? -1 : (int)(MAX(next - clock_now(), 0) / MILLISECOND) + 1;
-        eventfd_t wakes = 0;
-        if (poll(fds, COUNT_OF(fds), wait) > 0 && fds[1].revents)
-            eventfd_read(fds[1].fd, &wakes);
-        engine_lock(engine);
+        poller_wait(engine, &engine->poller, &(struct epoll_event){0}, 1,
+                    run_timers(engine, clock_now()));
         progress_run(engine);
+        linger(engine);
     }
-    close_fds(engine);
+    poller_close(&engine->poller);
     engine->references--;
     engine_unlock(engine);
     return NULL;
 }
 
 int progress_start(carpool_engine *engine) {
-    fork_lock();
-    engine->epoll_fd = fd_keep_from_children(epoll_create1(EPOLL_CLOEXEC));
-    engine->wake_fd = fd_keep_from_children(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
-    fork_unlock();
-    int status =
-        engine->epoll_fd < 0 || engine->wake_fd < 0 || !watch_listeners(engine, EPOLL_CTL_ADD)
-            ? fail_errno("cannot watch sockets")
-            : thread_start(&engine->progress, "carpool-engine", serve, engine);
+    int status = poller_open(&engine->poller);
+    if (status == 0)
+        status = watch_listeners(engine, EPOLL_CTL_ADD)
+                     ? thread_start(&engine->progress, "carpool-engine", serve, engine)
+                     : fail_errno("cannot watch sockets");
     if (status < 0) {
-        close_fds(engine);
+        poller_close(&engine->poller);
         return status;
     }
     engine->references++;

@@ -5,9 +5,13 @@
 #include "base/fork.h"
 #include "base/text.h"
 #include "transfer/request.h"
+#include "transfer/transports/loan.h"
+#include "transfer/transports/ucx.h"
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/uio.h>
+#include <unistd.h>
 
 /* How long to wait for a peer to hear of a fence. Safety does not depend on it; but until it has
  * heard, its new requests may be refused, and its mapping keeps a draft from being sealed. */
@@ -21,6 +25,15 @@ carpool_region *region_find(carpool_engine *engine, const char *name) {
     return tree_find(&engine->regions_by_name, name, compare_names);
 }
 
+void regions_announce_change(carpool_engine *engine) {
+    carpool_peer *peer = NULL;
+    LIST_FOREACH(peer, &engine->peers, link) {
+        if (peer->awaits_change)
+            link_send(peer, (frame_header){.kind = FRAME_CHANGED}, NULL);
+        peer->awaits_change = false;
+    }
+}
+
 static int enlist(carpool_engine *engine, carpool_region *region) {
     int status = engine_check_open(engine);
     if (status < 0)
@@ -31,12 +44,7 @@ static int enlist(carpool_engine *engine, carpool_region *region) {
         return fail_no_memory();
     engine->references++;
     LIST_INSERT_HEAD(&engine->regions, region, link);
-    carpool_peer *peer = NULL;
-    LIST_FOREACH(peer, &engine->peers, link) {
-        if (peer->awaits_change)
-            link_send(peer, (frame_header){.kind = FRAME_CHANGED}, NULL);
-        peer->awaits_change = false;
-    }
+    regions_announce_change(engine);
     return 0;
 }
 
@@ -46,10 +54,33 @@ static int check_arguments(const void *address, uint64_t size,
         return fail(EINVAL, "a region's access is CARPOOL_READ or CARPOOL_READ_WRITE");
     if ((size && !address) || !range_fits((uintptr_t)address, size, INTPTR_MAX))
         return fail(EINVAL, "the address and size are not a range of memory");
+    if (options->metadata_size > (options->metadata ? CARPOOL_MAX_METADATA : 0))
+        return fail(EINVAL, "a region's metadata has at most %d bytes", CARPOOL_MAX_METADATA);
     return options->name ? name_check("the region's name", options->name, REGION_NAME_CAPACITY) : 0;
 }
 
-static int pin_memory(carpool_region *region, bool read_only) {
+/* The kernel may refuse to say. */
+static bool is_unreadable(const char *address) {
+    char byte = 0;
+    return process_vm_readv(getpid(), &(struct iovec){&byte, 1}, 1,
+                            &(struct iovec){(void *)address, 1}, 1, 0) < 0 &&
+           errno == EFAULT;
+}
+
+static int find_card(carpool_region *region, const char *name) {
+    const hold *hold = region->pin.hold;
+    const device *device = hold ? hold->device : NULL;
+    int status = hold ? 0 : device_find(name, &device);
+    if (status != 0 || !device)
+        return status;
+    region->card = device_on_host(device) ? NULL : device;
+    if (!hold && !region->card && region->size && is_unreadable(region->address))
+        return fail(EINVAL, "that is not host memory; if it is on a card, name the device");
+    status = !hold && region->card ? reach_check_range(device, region->address, region->size) : 0;
+    return status < 0 ? fail_while(-EINVAL, "that is not memory on %s", device->name) : 0;
+}
+
+static int pin_memory(carpool_region *region, const carpool_region_options *options) {
     pin *pin = &region->pin;
     text_format(pin->fixes, sizeof pin->fixes,
                 *region->name ? "the registered region \"%s\"; deregister it first"
@@ -57,15 +88,18 @@ static int pin_memory(carpool_region *region, bool read_only) {
                 region->name);
     int status = pin_take(pin);
     hold *hold = pin->hold;
-    if (hold && !device_on_host(hold->device))
-        return fail(ENOTSUP, "transfers take host memory, and this is on %s", hold->device->name);
     fork_lock();
-    region->read_only = read_only || (hold && hold->access == CARPOOL_READ);
+    region->read_only = options->read_only || (hold && hold->access == CARPOOL_READ);
     if (hold)
         hold->exported = true;
     fork_unlock();
     if (region->read_only && region->peers_write)
         return fail(EINVAL, "the memory is read-only, so peers cannot be allowed to write it");
+    region->suspends = options->suspend && hold;
+    if (status == 0)
+        status = find_card(region, options->device);
+    if (status == 0 && region->card && *region->name)
+        loan_prepare(region, &region->loan);
     return status;
 }
 
@@ -79,7 +113,7 @@ int carpool_region_register(carpool_engine *engine, void *address, uint64_t size
         status = check_arguments(address, size, &options);
     if (status < 0)
         return status;
-    carpool_region *region = malloc(sizeof *region);
+    carpool_region *region = malloc(sizeof *region + options.metadata_size);
     if (!region)
         return fail_no_memory();
     *region = (carpool_region){.engine = engine,
@@ -87,9 +121,12 @@ int carpool_region_register(carpool_engine *engine, void *address, uint64_t size
                                .size = size,
                                .peers_write = options.access == CARPOOL_READ_WRITE,
                                .pin = {.address = address, .size = size},
-                               .references = 2}; /* the handle, and the registration */
+                               .references = 2, /* the handle, and the registration */
+                               .metadata_size = options.metadata_size};
+    if (options.metadata)
+        memcpy(region->metadata, options.metadata, options.metadata_size);
     text_copy(region->name, sizeof region->name, options.name ? options.name : "");
-    status = pin_memory(region, options.read_only);
+    status = pin_memory(region, &options);
     if (status == 0) {
         engine_lock(engine);
         status = enlist(engine, region);
@@ -100,31 +137,44 @@ int carpool_region_register(carpool_engine *engine, void *address, uint64_t size
         free(region);
         return status;
     }
+    fork_lock(); /* until now, a sleep was refused */
+    region->pin.suspender = region->suspends ? &region_suspender : NULL;
+    fork_unlock();
     *registered = region;
     return 0;
 }
 
 void region_drop(carpool_region *region) {
-    if (--region->references)
+    if (atomic_fetch_sub_explicit(&region->references, 1, memory_order_relaxed) > 1)
         return;
     region->engine->references--;
     free(region);
 }
 
-static bool is_withdrawn(const carpool_region *region) {
+bool region_is_withdrawn(const carpool_region *region) {
     return gate_ticket(&region->gate) != 0;
 }
 
+static void retire(task *task) {
+    carpool_region *region = CONTAINER_OF(task, carpool_region, retirement);
+    ucx_conceal(region);
+    engine_step_out(region->engine);
+    pin_release(&region->pin); /* may unmap, and talk to the daemon */
+    engine_lock(region->engine);
+    region_drop(region);
+}
+
 void region_retire_if_unused(carpool_region *region) {
-    if (!is_withdrawn(region) || region->retired || region->waiters || !LIST_EMPTY(&region->grants))
+    if (!region_is_withdrawn(region) || region->retired || region->waiters || region->direct ||
+        !LIST_EMPTY(&region->grants))
         return;
     region->retired = true;
-    SLIST_INSERT_HEAD(&region->engine->regions_retired, region, retired_link);
+    engine_note(region->engine, &region->retirement, retire);
 }
 
 void region_withdraw(carpool_region *region) {
     carpool_engine *engine = region->engine;
-    if (is_withdrawn(region))
+    if (region_is_withdrawn(region))
         return;
     LIST_REMOVE(region, link);
     if (*region->name)
@@ -133,7 +183,7 @@ void region_withdraw(carpool_region *region) {
     LIST_FOREACH(each, &region->grants, region_link)
         grant_revoke(each);
     gate_close_and_drain(&region->gate, TICKET_DEREGISTERED);
-    requests_fail_on_region(region);
+    requests_fail_on_region(region, true, ESTALE, "the local region has been deregistered");
     region_retire_if_unused(region);
 }
 
@@ -142,7 +192,7 @@ static bool is_for(const grant *grant, const carpool_peer *peer) {
     return !peer || grant->peer->incarnation == peer->incarnation;
 }
 
-static int await_copies(carpool_region *region, const carpool_peer *peer, instant deadline) {
+int region_await_copies(carpool_region *region, const carpool_peer *peer, instant deadline) {
     instant began = clock_now();
     for (unsigned round = 0;;) {
         grant *each = NULL, *busy = NULL;
@@ -151,7 +201,7 @@ static int await_copies(carpool_region *region, const carpool_peer *peer, instan
         LIST_FOREACH(each, &region->grants, region_link) {
             if (!is_for(each, peer))
                 continue;
-            busy = gate_is_drained(each->gate) ? busy : each;
+            busy = grant_is_drained(each) ? busy : each;
             each->silent |= each->unconfirmed && waited >= COURTESY;
             unheard |= each->unconfirmed && !each->silent;
         }
@@ -172,8 +222,8 @@ int carpool_region_fence(carpool_region *region, const carpool_peer *peer, doubl
     grant *each = NULL;
     LIST_FOREACH(each, &region->grants, region_link)
         if (is_for(each, peer))
-            grant_fence(each);
-    status = await_copies(region, peer, deadline_after(timeout));
+            grant_fence(each, false);
+    status = region_await_copies(region, peer, deadline_after(timeout));
     engine_unlock(region->engine);
     return status < 0 ? fail_while(status, "cannot fence \"%s\"", region->name) : 0;
 }
@@ -184,7 +234,11 @@ int carpool_region_deregister(carpool_region *region, double timeout) {
     engine_lock(region->engine);
     region->waiters++;
     region_withdraw(region);
-    int status = await_copies(region, NULL, deadline_after(timeout));
+    int status = region_await_copies(region, NULL, deadline_after(timeout));
+    wait_defer_interrupts(true);
+    for (unsigned round = 0; region->direct;) /* the watchdog bounds this */
+        engine_backoff(region->engine, &round, NEVER);
+    wait_defer_interrupts(false);
     while (status == 0 && !LIST_EMPTY(&region->grants))
         grant_destroy(LIST_FIRST(&region->grants));
     region->waiters--;

@@ -1,194 +1,108 @@
-/* Looking up a peer's region, and letting go of it. */
-#include "base/error.h"
+/* The life of a remote: attaching it, answering its owner, and letting go of it. */
 #include "base/fork.h"
-#include "base/text.h"
 #include "device/host.h"
-#include "transfer/transport.h"
+#include "transfer/request.h"
 
 #include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
-#define LEAST_PATIENCE SECOND /* for an answer, however short the caller's timeout */
-#define POPULATE_STEP (32 * MIB)
-
-static carpool_remote *find(const carpool_peer *peer, const frame *frame) {
+carpool_remote *remote_find(const carpool_peer *peer, const frame *frame) {
     return tree_find(&peer->remotes, &frame->header.grant, compare_ids);
 }
 
-/* Stops copies, unmaps, and tells the peer. The gate stays, to refuse later requests. */
-static void release(carpool_remote *remote, uint32_t reason) {
+static void answer(const carpool_remote *remote, frame_kind kind) {
+    link_send(remote->peer, (frame_header){.kind = kind, .grant = remote->id}, NULL);
+}
+
+/* Unmapping a card's memory can be slow, so it is a task. */
+static void detach(task *task) {
+    carpool_remote *remote = CONTAINER_OF(task, carpool_remote, detaching);
+    remote->transport->detach(remote);
+    remote->attached = remote->busy = false;
+    remote_settle(remote);
+    remote_drop(remote);
+}
+
+void remote_settle(carpool_remote *remote) {
+    if (remote->direct)
+        return;
+    for (; remote->fences_owed; remote->fences_owed--)
+        answer(remote, FRAME_FENCED);
+    if (remote->busy || (remote->listed && (!remote->owes_suspension || remote->active)))
+        return;
+    if (remote->attached && remote->transport->detach) {
+        remote->busy = true;
+        remote->references++;
+        engine_note(remote->peer->engine, &remote->detaching, detach);
+        return;
+    }
+    if (remote->listed || remote->owes_release)
+        answer(remote, remote->listed ? FRAME_SUSPENDED : FRAME_RELEASE);
+    remote->attached = remote->owes_suspension = remote->owes_release = false;
+}
+
+int remote_attach(carpool_remote *remote, instant deadline) {
+    remote->busy = true;
+    int status = remote->fds.truncated ? fail(EMFILE, "too many open files; raise 'ulimit -n'")
+                                       : transport_attach(remote, deadline);
+    remote->busy = false;
+    remote->attached = status == 0;
+    fd_list_close(&remote->fds);
+    remote_settle(remote);
+    return status;
+}
+
+void remote_close(carpool_remote *remote, uint32_t reason) {
     if (!remote->listed)
         return;
+    carpool_peer *peer = remote->peer;
     remote->listed = false;
+    remote->owes_release = !remote->refusal;
     gate_close_and_drain(remote->gate, reason);
-    if (remote->transport && remote->transport->detach)
-        remote->transport->detach(remote);
-    fd_list_close(&remote->fds);
-    tdelete(remote, &remote->peer->remotes, compare_ids);
+    tdelete(remote, &peer->remotes, compare_ids);
     LIST_REMOVE(remote, link);
-    if (!remote->refusal)
-        link_send(remote->peer, (frame_header){.kind = FRAME_RELEASE, .grant = remote->id}, NULL);
+    bell_ring(&peer->lookup_bell);
+    if (remote->suspended || (remote->offer.flags & OFFER_SUSPENDS))
+        requests_review_parked(peer->engine);
+    remote_settle(remote);
 }
 
 void remote_drop(carpool_remote *remote) {
+    if (remote->references == 1)
+        remote_close(remote, TICKET_DEREGISTERED); /* which may take a reference */
     if (--remote->references)
         return;
-    release(remote, TICKET_DEREGISTERED);
     if (remote->gate != &remote->own_gate)
         host_unmap_part(remote->gate, sizeof(gate));
+    fd_list_close(&remote->fds);
     link_drop_user(remote->peer);
+    free(remote->metadata);
     free(remote);
 }
 
 void remotes_disconnect(carpool_peer *peer) {
     while (!LIST_EMPTY(&peer->remote_list))
-        release(LIST_FIRST(&peer->remote_list), TICKET_DISCONNECTED);
+        remote_close(LIST_FIRST(&peer->remote_list), TICKET_DISCONNECTED);
     bell_ring(&peer->lookup_bell);
-}
-
-bool on_grant(carpool_peer *peer, frame *frame) {
-    carpool_remote *remote = find(peer, frame);
-    if (!remote)
-        return true; /* its caller gave up, and has released it */
-    if (remote->answered || (!frame->header.status && frame->header.size < sizeof remote->offer))
-        return false;
-    remote->answered = true;
-    remote->refusal = frame->header.status;
-    if (remote->refusal)
-        memcpy(remote->reason, frame->body, MIN(frame->header.size, sizeof remote->reason - 1));
-    else
-        memcpy(&remote->offer, frame->body, sizeof remote->offer);
-    remote->offer.device[sizeof remote->offer.device - 1] = '\0';
-    remote->fds = frame->fds;
-    frame->fds = (fd_list){0};
-    bell_ring(&peer->lookup_bell);
-    return true;
-}
-
-bool on_changed(carpool_peer *peer, frame *frame) {
-    (void)frame;
-    peer->changes++;
-    bell_ring(&peer->lookup_bell);
-    return true;
 }
 
 bool on_fence(carpool_peer *peer, frame *frame) {
-    carpool_remote *remote = find(peer, frame);
-    if (remote) /* a shared gate is fenced in place */
-        gate_set_ticket(&remote->own_gate, (uint32_t)frame->header.value & ~TICKET_CLOSED);
-    link_send(peer, (frame_header){.kind = FRAME_FENCED, .grant = frame->header.grant}, NULL);
+    carpool_remote *remote = remote_find(peer, frame);
+    if (!remote) {
+        link_send(peer, (frame_header){.kind = FRAME_FENCED, .grant = frame->header.grant}, NULL);
+        return true;
+    }
+    /* A shared gate is fenced in place. */
+    gate_set_ticket(&remote->own_gate, (uint32_t)frame->header.value & TICKET_COUNT);
+    remote->fences_owed++;
+    remote_settle(remote);
     return true;
 }
 
 bool on_revoke(carpool_peer *peer, frame *frame) {
-    carpool_remote *remote = find(peer, frame);
+    carpool_remote *remote = remote_find(peer, frame);
     if (remote)
-        release(remote, TICKET_DEREGISTERED);
+        remote_close(remote, TICKET_DEREGISTERED);
     return true;
-}
-
-static int check_connected(const carpool_peer *peer) {
-    return peer->end_reason ? fail(ECONNRESET, "%s", peer->end_reason) : 0;
-}
-
-static int map_gate(carpool_remote *remote) {
-    if (!remote->peer->local || remote->peer->credentials.uid != geteuid())
-        return fail(EPROTO, "it offers memory that only a peer of the same user may");
-    int page = fd_list_take(&remote->fds);
-    void *address = NULL;
-    int status = host_map_part(page, 0, sizeof(gate), CARPOOL_READ_WRITE, &address);
-    fd_close(&page);
-    if (status == 0)
-        remote->gate = address;
-    return status;
-}
-
-static int accept_offer(carpool_remote *remote) {
-    if (remote->refusal)
-        return fail(remote->refusal, "%s", remote->reason);
-    if (!remote->listed)
-        return fail(ENOENT, "it has just deregistered that region");
-    if (remote->fds.truncated)
-        return fail(EMFILE, "too many open files; raise 'ulimit -n'");
-    int status = remote->offer.flags & OFFER_GATE ? map_gate(remote) : 0;
-    if (status == 0)
-        status = transport_attach(remote);
-    fd_list_close(&remote->fds);
-    return status;
-}
-
-/* Asks once. The result has a reference even after a failure, unless it is NULL. */
-static int ask(carpool_peer *peer, const char *name, instant deadline, carpool_remote **asked) {
-    carpool_remote *remote = *asked = malloc(sizeof *remote);
-    if (!remote)
-        return fail_no_memory();
-    *remote = (carpool_remote){
-        .id = ++peer->last_grant, .peer = peer, .gate = &remote->own_gate, .references = 1};
-    text_copy(remote->name, sizeof remote->name, name);
-    link_add_user(peer);
-    if (!tsearch(remote, &peer->remotes, compare_ids))
-        return fail_no_memory();
-    remote->listed = true;
-    LIST_INSERT_HEAD(&peer->remote_list, remote, link);
-    link_send(peer, (frame_header){.kind = FRAME_LOOKUP, .size = strlen(name), .grant = remote->id},
-              name);
-    deadline = MAX(deadline, clock_now() + LEAST_PATIENCE);
-    int status = 0;
-    while (status == 0 && !remote->answered && !peer->end_reason)
-        status = engine_wait(peer->engine, &peer->lookup_bell, deadline);
-    if (status < 0)
-        return status == -ETIMEDOUT ? fail(ETIMEDOUT, "it does not answer") : status;
-    status = check_connected(peer);
-    return status < 0 ? status : accept_offer(remote);
-}
-
-static int look_up(carpool_peer *peer, const char *name, instant deadline, carpool_remote **found) {
-    for (;;) {
-        uint64_t changes = peer->changes;
-        int status = ask(peer, name, deadline, found);
-        if (status == 0)
-            return 0;
-        bool just_missed = *found && (*found)->answered && !(*found)->refusal;
-        if (*found)
-            remote_drop(*found);
-        if (status != -ENOENT || clock_now() >= deadline)
-            return status;
-        for (status = 0; !status && !just_missed && peer->changes == changes && !peer->end_reason;)
-            status = engine_wait(peer->engine, &peer->lookup_bell, deadline);
-        if (status < 0)
-            return status == -ETIMEDOUT ? fail(ENOENT, "after waiting, it has no such region")
-                                        : status;
-    }
-}
-
-/* So that the first transfer is as fast as later ones. In steps, because a fence waits for each. */
-static void populate(const carpool_remote *remote) {
-    for (uint64_t at = 0; remote->mapped && at < remote->offer.size; at += POPULATE_STEP) {
-        uint32_t ticket = gate_ticket(remote->gate);
-        if (!gate_enter(remote->gate, ticket))
-            return;
-        host_populate(remote->address + at, MIN(POPULATE_STEP, remote->offer.size - at));
-        gate_leave(remote->gate, ticket);
-    }
-}
-
-int carpool_remote_open(carpool_peer *peer, const char *name, double timeout,
-                        carpool_remote **opened) {
-    int status = engine_check_process(peer->engine);
-    if (status == 0)
-        status = name_check("the region's name", name, REGION_NAME_CAPACITY);
-    if (status < 0)
-        return status;
-    carpool_remote *remote = NULL;
-    engine_lock(peer->engine);
-    status = look_up(peer, name, deadline_after(timeout), &remote);
-    engine_unlock(peer->engine);
-    if (status != 0)
-        return fail_while(status, "cannot open the region \"%s\" of %s", name, peer->address);
-    populate(remote);
-    *opened = remote;
-    return 0;
 }
 
 uint64_t carpool_remote_size(const carpool_remote *remote) {
@@ -201,6 +115,11 @@ carpool_access carpool_remote_access(const carpool_remote *remote) {
 
 const char *carpool_remote_transport(const carpool_remote *remote) {
     return remote->transport->name;
+}
+
+const void *carpool_remote_metadata(const carpool_remote *remote, size_t *size) {
+    *size = remote->metadata_size;
+    return remote->metadata ? remote->metadata : "";
 }
 
 void carpool_remote_close(carpool_remote *remote) {

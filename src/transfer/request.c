@@ -1,26 +1,47 @@
 #include "transfer/request.h"
 
 #include "base/text.h"
+#include "transfer/transports/stream.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-/* From this size on, stores bypass the cache: such a batch would not stay in a core's own. */
-#define STREAMING_BYTES MIB
+/* Over tcp, larger requests go on the streams; so do those from the lower size, under load. */
+#define LINK_BYTES (32 * KIB)
+#define BUSY_LINK_BYTES (4 * KIB)
+#define BUSY_LINK (128 * KIB)
+
+#define PICK_DEPTH 64
+#define UCX_GRACE (500 * MILLISECOND) /* for a failed request's transfers to end by themselves */
 
 carpool_request request_completed = {.ended = true};
 
-static bool has_ended(const carpool_request *request) {
+bool request_has_ended(const carpool_request *request) {
     /* Acquire, pairs with the release in end(). */
     return atomic_load_explicit(&request->ended, memory_order_acquire);
 }
 
-static void drop_reference(carpool_request *request) {
+void request_drop(carpool_request *request) {
     if (--request->references)
         return;
+    if (request->connected)
+        link_drop_user(request->connected);
     request->engine->references--;
     free(request);
+}
+
+static void set_active(carpool_request *request, bool active) {
+    if (request->active == active)
+        return;
+    request->active = active;
+    for (lane *each = request->lanes; each < request->lanes + request->all_lanes; each++) {
+        if (each->local)
+            each->local->active += active ? 1 : -1;
+        each->remote->active += active ? 1 : -1;
+        if (each->remote->owes_suspension)
+            remote_settle(each->remote);
+    }
 }
 
 static void end(carpool_request *request) {
@@ -28,82 +49,163 @@ static void end(carpool_request *request) {
     SLIST_INSERT_HEAD(&request->engine->requests_ended, request, ended_link);
     atomic_store_explicit(&request->ended, true, memory_order_release);
     bell_ring(&request->bell);
+    engine_announce(request->engine, true);
+    for (request_watcher *each = request->watchers, *next = NULL; each; each = next) {
+        next = each->next;
+        each->ended(each);
+    }
 }
 
 void request_let_go(carpool_request *request) {
-    for (size_t i = 0; i < request->lane_count; i++) {
-        region_drop(request->lanes[i].local);
-        remote_drop(request->lanes[i].remote);
+    set_active(request, false);
+    for (lane *each = request->lanes; each < request->lanes + request->all_lanes; each++) {
+        if (each->local)
+            region_drop(each->local);
+        remote_drop(each->remote);
     }
-    link_drop_user(request->peer);
-    drop_reference(request);
+    if (request->peer) {
+        request->peer->waits--;
+        link_drop_user(request->peer);
+    }
+    request_drop(request);
 }
 
-static request_queue *next_queue(const carpool_request *request) {
-    if (request->status)
+static bool must_park(const carpool_request *request) {
+    for (const lane *each = request->lanes; each < request->lanes + request->all_lanes; each++)
+        if ((each->local && each->local->suspended) || each->remote->suspended ||
+            (gate_ticket(each->remote->gate) & TICKET_SUSPENDED))
+            return true;
+    return false;
+}
+
+bool request_has_bytes_left(const carpool_request *request) {
+    return request->item_count && request->next_lane < request->lane_count;
+}
+
+static request_queue *next_queue(carpool_request *request) {
+    carpool_peer *peer = request->peer;
+    if (request->status || request->marked || !peer)
         return NULL;
-    if (request->item_count && request->next_lane < request->lane_count)
-        return request->lanes[request->next_lane].remote->transport->move
+    if (!request->begun && must_park(request))
+        return &request->engine->parked;
+    if (!request->begun)
+        set_active(request, request->begun = true);
+    if (request_has_bytes_left(request)) {
+        const transport *transport = request->lanes[request->next_lane].remote->transport;
+        return transport->move               ? &request->engine->work
+               : transport == &ucx_transport ? &peer->direct_queue
+               : request->bulk               ? &peer->bulk_queue
+                                             : &peer->data_queue;
+    }
+    if (request->copying || request->flying)
+        return NULL;
+    if (request->signals)
+        return request->lanes[request->lane_count].remote->transport == &mapped_transport
                    ? &request->engine->work
-                   : &request->peer->data_queue;
-    return request->notify && !request->copying && !request->flying ? &request->peer->notify_queue
-                                                                    : NULL;
-}
-
-static void requeue(carpool_request *request, request_queue *queue) {
-    if (request->queue)
-        TAILQ_REMOVE(request->queue, request, queue_link);
-    if (queue)
-        TAILQ_INSERT_TAIL(queue, request, queue_link);
-    request->queue = queue;
-    request->applied |= queue == &request->peer->notify_queue;
+                   : &peer->data_queue;
+    return request->notify ? &peer->notify_queue : NULL;
 }
 
 void request_advance(carpool_request *request) {
-    if (has_ended(request))
+    if (request_has_ended(request))
         return;
     request_queue *queue = next_queue(request);
     bool moves = queue != request->queue;
-    if (moves)
-        requeue(request, queue);
+    if (moves && request->queue)
+        TAILQ_REMOVE(request->queue, request, queue_link);
+    request->queue = queue;
     if (!queue && !request->copying && (request->status || !request->flying))
         end(request);
-    else if (moves && queue == &request->engine->work)
+    if (!moves || !queue)
+        return;
+    TAILQ_INSERT_TAIL(queue, request, queue_link);
+    if (queue == &request->peer->notify_queue) {
+        request->applied = true;
+        set_active(request, false);
+    }
+    if (queue == &request->engine->work)
         workers_summon(request);
-    else if (moves && queue)
+    else if (queue != &request->engine->parked)
         link_attend(request->peer);
 }
 
-void request_start(carpool_request *request) {
+void request_check_gates(carpool_request *request) {
+    if (request_has_ended(request))
+        return;
+    for (lane *each = request->lanes; each < request->lanes + request->all_lanes; each++)
+        if ((gate_ticket(each->remote->gate) & TICKET_CLOSED) ||
+            (each->local && region_is_withdrawn(each->local)))
+            request_fail_refused(request, each, 0);
+}
+
+void requests_review_parked(carpool_engine *engine) {
+    for (carpool_request *each = TAILQ_FIRST(&engine->parked), *next = NULL; each; each = next) {
+        next = TAILQ_NEXT(each, queue_link);
+        request_check_gates(each);
+        request_advance(each);
+    }
+}
+
+void request_enlist(carpool_request *request) {
+    request->engine->references++;
+    request->references = 2;
+    LIST_INSERT_HEAD(&request->engine->requests, request, link);
+}
+
+static void take_lanes(carpool_request *request) {
+    const carpool_peer *peer = request->peer;
+    bool on_card = false, framed = false;
+    for (lane *each = request->lanes; each < request->lanes + request->all_lanes; each++) {
+        carpool_remote *remote = each->remote;
+        if (each->local)
+            atomic_fetch_add_explicit(&each->local->references, 1, memory_order_relaxed);
+        remote->references++;
+        each->ticket = gate_ticket(remote->gate) & TICKET_COUNT;
+        on_card |= each->local && (each->local->card || (remote->offer.flags & OFFER_ON_CARD));
+        framed |= each->local ? remote->transport == &tcp_transport
+                              : remote->transport != &mapped_transport;
+    }
+    uint64_t most = peer->flight_cost > BUSY_LINK ? BUSY_LINK_BYTES : LINK_BYTES;
+    request->bulk = on_card || (request->size > most && peer->stream_count);
+    request->polled = !request->bulk && request->size <= LINK_BYTES &&
+                      (framed || (request->notify && !peer->local));
+    request->left = request->size;
+}
+
+void request_start(carpool_request *request, struct marker *marker) {
     carpool_engine *engine = request->engine;
+    carpool_peer *peer = request->peer;
     engine_lock(engine);
-    engine->references++;
-    request->references = 2; /* the handle, and one until it ends */
-    LIST_INSERT_HEAD(&engine->requests, request, link);
-    link_add_user(request->peer);
+    request_enlist(request);
+    link_add_user(peer);
+    peer->waits++;
+    take_lanes(request);
+    if (marker)
+        marker_hold_up(marker, request);
     if (engine->closed)
         request_fail(request, ECANCELED, "the engine was closed");
-    if (request->peer->end_reason)
+    if (peer->end_reason)
         request_fail_disconnected(request);
-    for (lane *each = request->lanes; each < request->lanes + request->lane_count; each++) {
-        each->local->references++;
-        each->remote->references++;
-        each->ticket = gate_ticket(each->remote->gate);
-        if ((each->ticket | gate_ticket(&each->local->gate)) & TICKET_CLOSED)
-            request_fail_refused(request, each, 0);
-    }
+    request_check_gates(request);
     if (request->size <= INLINE_BYTES && request->item_count * request->lane_count <= CHUNK_PIECES)
-        while (next_queue(request) == &engine->work)
-            worker_copy_chunk(request);
+        for (int steps = 0; steps <= CHUNK_PIECES && next_queue(request) == &engine->work; steps++)
+            worker_step(request);
     request_advance(request);
+    if (!request_has_ended(request)) {
+        progress_plan(engine, TIMER_DEADLINES, request->deadline);
+        link_expect(peer);
+    }
     engine_unlock(engine);
 }
 
 bool request_is_live(carpool_request *request) {
-    if (!has_ended(request) && !request->status && clock_now() >= request->deadline)
-        request_fail(request, ETIME, "the request to %s has passed its deadline",
-                     request->peer->address);
-    return !has_ended(request) && !request->status;
+    if (!request_has_ended(request) && !request->status && clock_now() >= request->deadline)
+        request_fail(request, ETIME, "the request to %s has passed its deadline%s",
+                     request->peer ? request->peer->address : "connect",
+                     request->queue == &request->engine->parked ? ", while a region was asleep"
+                     : request->marked                          ? ", waiting for its stream"
+                                                                : "");
+    return !request_has_ended(request) && !request->status;
 }
 
 carpool_request *request_first_live(request_queue *queue) {
@@ -112,39 +214,16 @@ carpool_request *request_first_live(request_queue *queue) {
     return TAILQ_FIRST(queue);
 }
 
-static void add_piece(chunk *chunk, carpool_span piece) {
-    carpool_span *last = chunk->count ? &chunk->pieces[chunk->count - 1] : NULL;
-    chunk->size += piece.length;
-    if (last && last->local_offset + last->length == piece.local_offset &&
-        last->remote_offset + last->length == piece.remote_offset)
-        last->length += piece.length;
-    else
-        chunk->pieces[chunk->count++] = piece;
-}
-
-void request_take_chunk(carpool_request *request, uint64_t limit, chunk *chunk) {
-    const lane *lane = chunk->lane = &request->lanes[request->next_lane];
-    chunk->local = lane->local->address;
-    chunk->remote = lane->remote;
-    chunk->write = request->write;
-    chunk->streaming = request->size >= STREAMING_BYTES;
-    chunk->size = chunk->count = 0;
-    while (chunk->size < limit && chunk->count < CHUNK_PIECES &&
-           request->next_item < request->item_count) {
-        const carpool_span *item = &request->items[request->next_item];
-        uint64_t at = request->next_byte, left = item->length * lane->unit - at;
-        uint64_t length = MIN(left, limit - chunk->size);
-        add_piece(chunk, (carpool_span){
-                             lane->local_offset + item->local_offset * lane->local_stride + at,
-                             lane->remote_offset + item->remote_offset * lane->remote_stride + at,
-                             length});
-        request->next_byte = length < left ? at + length : 0;
-        request->next_item += length == left;
-    }
-    if (request->next_item == request->item_count) {
-        request->next_item = 0;
-        request->next_lane++;
-    }
+/* Every other chunk goes to the request with the least left. So equals end in order, a short one is
+ * not stuck behind a long one, and a long one is not starved. */
+carpool_request *request_pick(request_queue *queue) {
+    carpool_request *first = request_first_live(queue), *least = first;
+    if (!first || !TAILQ_NEXT(first, queue_link) || (first->picked = !first->picked))
+        return first;
+    carpool_request *each = TAILQ_NEXT(first, queue_link);
+    for (int depth = 0; each && depth < PICK_DEPTH; depth++, each = TAILQ_NEXT(each, queue_link))
+        least = each->left < least->left ? each : least;
+    return request_is_live(least) ? least : request_first_live(queue);
 }
 
 void request_take_off(carpool_request *request) {
@@ -155,17 +234,23 @@ void request_take_off(carpool_request *request) {
 void request_land(carpool_request *request) {
     request->flying--;
     request_advance(request);
-    drop_reference(request);
+    request_drop(request);
 }
 
 void request_fail(carpool_request *request, int code, const char *format, ...) {
-    if (has_ended(request) || request->status)
+    if (request_has_ended(request) || request->status)
         return;
     request->status = -code;
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(request->error, sizeof request->error, format, arguments);
     va_end(arguments);
+    if (request->bulk && request->flying)
+        streams_let_go(request->peer);
+    if (request->direct) {
+        request->give_up_at = clock_now() + UCX_GRACE;
+        progress_plan(request->engine, TIMER_DEADLINES, request->give_up_at);
+    }
     request_advance(request);
 }
 
@@ -178,79 +263,39 @@ void request_fail_disconnected(carpool_request *request) {
 void request_fail_refused(carpool_request *request, const lane *lane, int code) {
     const char *address = request->peer->address, *name = lane->remote->name;
     uint32_t ticket = gate_ticket(lane->remote->gate);
-    if (gate_ticket(&lane->local->gate))
+    if (lane->local && region_is_withdrawn(lane->local))
         request_fail(request, ESTALE, "the local region has been deregistered");
+    else if (lane->remote->failure)
+        request_fail(request, ESTALE, "the region \"%s\" of %s is lost since its wake: %s", name,
+                     address, lane->remote->reason);
     else if (ticket & TICKET_DISCONNECTED)
         request_fail_disconnected(request);
     else if (code == ESTALE || (ticket & TICKET_DEREGISTERED))
         request_fail(request, ESTALE, "%s has deregistered the region \"%s\"", address, name);
     else if (code == 0 || code == ECANCELED)
         request_fail(request, ECANCELED, "%s has fenced the region \"%s\"", address, name);
+    else if (code == EIO)
+        request_fail(request, EIO, "%s cannot copy to or from its card", address);
     else
         request_fail(request, code == EACCES ? EACCES : EPROTO,
                      "%s refuses this access to the region \"%s\"", address, name);
 }
 
-void requests_fail_on_region(const carpool_region *region) {
+void request_fail_copying(carpool_request *request, int status) {
+    if (status == -ECONNRESET)
+        request_fail_disconnected(request);
+    else
+        request_fail(request, -status, "cannot copy to or from %s: %s", request->peer->address,
+                     carpool_error());
+}
+
+void requests_fail_on_region(const carpool_region *region, bool parked_too, int code,
+                             const char *reason) {
     carpool_request *request = NULL, *next = NULL;
     LIST_FOREACH_SAFE(request, &region->engine->requests, link, next) {
-        for (size_t i = 0; !request->applied && i < request->lane_count; i++)
+        bool concerned = !request->applied && (parked_too || request->begun);
+        for (size_t i = 0; concerned && i < request->lane_count; i++)
             if (request->lanes[i].local == region)
-                request_fail_refused(request, &request->lanes[i], 0);
+                request_fail(request, code, "%s", reason);
     }
-}
-
-/* Gives 0 once the request has ended. */
-static int await_end(carpool_request *request, instant deadline) {
-    for (bool overdue = false;;) {
-        uint32_t seen = bell_read(&request->bell);
-        if (has_ended(request))
-            return 0;
-        if (!overdue && clock_now() >= request->deadline) {
-            overdue = true;
-            engine_lock(request->engine);
-            request_is_live(request);
-            engine_unlock(request->engine);
-            continue;
-        }
-        int status =
-            bell_wait(&request->bell, seen, overdue ? deadline : MIN(deadline, request->deadline));
-        if (status == -EINTR || (status < 0 && (overdue || deadline < request->deadline)))
-            return status;
-    }
-}
-
-int carpool_request_wait(carpool_request *request, double timeout) {
-    if (!has_ended(request)) {
-        int status = engine_check_process(request->engine);
-        if (status == 0)
-            status = await_end(request, deadline_after(timeout));
-        if (status < 0)
-            return status == -ETIMEDOUT ? fail(ETIMEDOUT, "the request is still running") : status;
-    }
-    return request->status ? fail(-request->status, "%s", request->error) : 0;
-}
-
-bool carpool_request_done(carpool_request *request) {
-    return has_ended(request) || engine_is_inherited(request->engine) || await_end(request, 0) == 0;
-}
-
-void carpool_request_cancel(carpool_request *request) {
-    if (has_ended(request) || engine_is_inherited(request->engine))
-        return;
-    engine_lock(request->engine);
-    request_fail(request, ECANCELED, "the request was cancelled");
-    engine_unlock(request->engine);
-    wait_defer_interrupts(true);
-    await_end(request, NEVER);
-    wait_defer_interrupts(false);
-}
-
-void carpool_request_close(carpool_request *request) {
-    if (!request || request == &request_completed || engine_is_inherited(request->engine))
-        return;
-    carpool_engine *engine = request->engine;
-    engine_lock(engine);
-    drop_reference(request);
-    engine_unlock(engine);
 }

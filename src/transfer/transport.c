@@ -6,27 +6,29 @@
 #include <string.h>
 
 /* Fastest first. */
-static const transport *const transports[] = {&mapped_transport, &copy_transport, &tcp_transport,
-                                              NULL};
+static const transport *const transports[] = {&mapped_transport, &copy_transport, &ucx_transport,
+                                              &tcp_transport, NULL};
 
 int transport_find(const char *name, const transport **found) {
     const transport *const *each = transports;
     while (*each && (!name || strcmp((*each)->name, name) != 0))
         each++;
     if (name && !*each)
-        return fail(EINVAL, "\"%s\" is not a transport; use mapped, copy or tcp", name);
+        return fail(EINVAL, "\"%s\" is not a transport; use mapped, copy, ucx or tcp", name);
     *found = *each;
     return 0;
 }
 
-int transport_attach(carpool_remote *remote) {
+int transport_attach(carpool_remote *remote, instant deadline) {
+    if (remote->transport)
+        return remote->transport->attach(remote, deadline);
     const transport *forced = remote->peer->forced;
     int status = -ENOTSUP;
     for (const transport *const *each = transports;
          *each && (status == -ENOTSUP || status == -EPERM); each++) {
         if (forced && *each != forced)
             continue;
-        status = (*each)->attach(remote);
+        status = (*each)->attach(remote, deadline);
         if (status == 0)
             remote->transport = *each;
     }

@@ -1,4 +1,5 @@
 /* The threads that copy for the mapped and copy transports. They start when first needed. */
+#include "transfer/access.h"
 #include "transfer/request.h"
 
 /* Large enough to hide the lock, and small enough that a fence or a cancel waits for microseconds.
@@ -7,53 +8,90 @@
 
 #define GATE_REFUSED 1
 
-static int copy_inside_gates(const chunk *chunk) {
+_Static_assert(CHUNK_BYTES <= STAGING_SIZE, "a chunk fits in a piece of staging");
+
+/* Between different devices, the bytes pass through pinned memory. Each worker has a chunk at some
+ * stage of that, so the stages overlap. */
+static int move(chunk *chunk) {
+    const device *near = chunk->lane->local->card, *far = chunk->remote->card;
+    const transport *transport = chunk->remote->transport;
+    if (near == far)
+        return transport->move(chunk);
+    struct iovec parts[CHUNK_PIECES];
+    char *piece = NULL;
+    int status = reach_staging_take(far ? far : near, &piece);
+    if (status < 0)
+        return status;
+    chunk_redirect(chunk, piece, parts);
+    if (chunk->write)
+        status = staging_copy(near, parts, chunk->count, piece, true);
+    if (status == 0)
+        status = transport->move(chunk);
+    if (status == 0 && !chunk->write)
+        status = staging_copy(near, parts, chunk->count, piece, false);
+    reach_staging_give(far ? far : near, piece);
+    return status;
+}
+
+static int copy_inside_gates(chunk *chunk) {
     const lane *lane = chunk->lane;
     int status = GATE_REFUSED;
     if (!gate_enter(&lane->local->gate, 0))
         return status;
     if (gate_enter(lane->remote->gate, lane->ticket)) {
-        status = lane->remote->transport->move(chunk);
+        status = move(chunk);
         gate_leave(lane->remote->gate, lane->ticket);
     }
     gate_leave(&lane->local->gate, 0);
     return status;
 }
 
-void worker_copy_chunk(carpool_request *request) {
+static int signal_inside_gate(const lane *lane, const frame_atomic *atomic, uint64_t *old) {
+    if (!gate_enter(lane->remote->gate, lane->ticket))
+        return GATE_REFUSED;
+    const carpool_remote *remote = lane->remote;
+    word_change change = word_change_of(atomic, remote->address);
+    int status = remote->card ? reach_atomic(remote->card, &change, old) : 0;
+    if (!remote->card)
+        *old = word_apply(&change);
+    gate_leave(remote->gate, lane->ticket);
+    return status;
+}
+
+void worker_step(carpool_request *request) {
     chunk chunk;
-    request_take_chunk(request, CHUNK_BYTES, &chunk);
+    bool copies = request_has_bytes_left(request);
+    if (copies) {
+        request_take_chunk(request, CHUNK_BYTES, &chunk);
+    } else {
+        chunk.lane = &request->lanes[request->lane_count];
+        request->signals = false;
+    }
     request->copying++;
     if (request->queue) /* one that its poster copies is not queued for others */
         request_advance(request);
-    engine_unlock(request->engine);
-    int status = copy_inside_gates(&chunk);
+    engine_release(request->engine);
+    int status = copies ? copy_inside_gates(&chunk)
+                        : signal_inside_gate(chunk.lane, &request->atomic, &request->value);
     engine_lock(request->engine);
     if (status == GATE_REFUSED)
         request_fail_refused(request, chunk.lane, 0);
-    else if (status == -ECONNRESET)
-        request_fail_disconnected(request);
     else if (status < 0)
-        request_fail(request, -status, "cannot copy to or from %s: %s", request->peer->address,
-                     carpool_error());
+        request_fail_copying(request, status);
     request->copying--;
 }
 
-static void *work(void *context) {
+static void work(void *context) {
     carpool_engine *engine = context;
-    engine_lock(engine);
     while (!engine->closed) {
-        carpool_request *request = request_first_live(&engine->work);
+        carpool_request *request = request_pick(&engine->work);
         if (request) {
-            worker_copy_chunk(request);
+            worker_step(request);
             request_advance(request);
         } else {
             engine_wait(engine, &engine->work_bell, NEVER);
         }
     }
-    engine->references--;
-    engine_unlock(engine);
-    return NULL;
 }
 
 void workers_summon(carpool_request *request) {
@@ -62,11 +100,9 @@ void workers_summon(carpool_request *request) {
     /* Requests that wait behind another should not leave threads idle. */
     if (TAILQ_FIRST(&engine->work) != request)
         wanted = engine->thread_limit;
-    while (engine->worker_count < wanted && thread_start(&engine->workers[engine->worker_count],
-                                                         "carpool-copy", work, engine) == 0) {
+    while (engine->worker_count < wanted &&
+           engine_spawn(engine, "carpool-copy", true, work, engine) == 0)
         engine->worker_count++;
-        engine->references++;
-    }
     if (engine->worker_count == 0)
         request_fail(request, EAGAIN, "%s", carpool_error());
     else if (wanted == 1)

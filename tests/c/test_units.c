@@ -65,7 +65,7 @@ static void a_gate_counts_the_copies_that_a_fence_must_await(void **state) {
         uint32_t ticket = gate_ticket(&gate);
         uint64_t choice = next_random(&seed, 8);
         if (choice == 0) {
-            gate_fence(&gate);
+            gate_fence(&gate, false);
             assert_false(gate_enter(&gate, ticket));
         } else if (choice < 4 && count < COUNT_OF(inside)) {
             assert_true(gate_enter(&gate, inside[count++] = ticket));
@@ -85,11 +85,11 @@ static void a_gate_closes_for_good_but_never_by_counting(void **state) {
     (void)state;
     gate gate = {0};
     gate_set_ticket(&gate, ~TICKET_CLOSED);
-    gate_fence(&gate);
+    gate_fence(&gate, false);
     assert_true(gate_enter(&gate, 0));
     gate_set_ticket(&gate, TICKET_DEREGISTERED);
     gate_set_ticket(&gate, TICKET_DISCONNECTED);
-    gate_fence(&gate);
+    gate_fence(&gate, false);
     assert_int_equal(gate_ticket(&gate), TICKET_DEREGISTERED);
     assert_false(gate_enter(&gate, TICKET_DEREGISTERED) || gate_is_drained(&gate));
     gate_leave(&gate, 0);

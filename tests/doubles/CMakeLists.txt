@@ -21,7 +21,7 @@ add_compile_definitions(__HIP_PLATFORM_AMD__ CL_TARGET_OPENCL_VERSION=300)
 add_library(declarations OBJECT declarations.c)
 
 add_compile_options(-ftls-model=initial-exec) # LeakSanitizer crashes on the dynamic kind
-add_library(card STATIC card.c extents.c streams.c)
+add_library(card STATIC card.c extents.c ordinary.c streams.c)
 set_target_properties(card PROPERTIES POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
 
 function(add_double source name suffix)

@@ -194,3 +194,32 @@ acl_result aclrtHostRegister(void *address, uint64_t size, acl_host_use use,
 acl_result aclrtHostUnregister(void *address) {
     return IN_CONTEXT(CARD_CLEAN_UP(card_unpin(address, false)));
 }
+
+acl_result aclrtCreateEventWithFlag(acl_event *event, uint32_t flags) {
+    return IN_CONTEXT(CARD_CALL(
+        REQUIRE(flags == ASCEND_FOLLOWS_STREAM, card_event_create((card_event **)event))));
+}
+
+acl_result aclrtRecordEvent(acl_event event, acl_stream stream) {
+    return IN_CONTEXT(CARD_CALL(card_event_record(event, stream)));
+}
+
+acl_result aclrtQueryEventStatus(acl_event event, acl_event_state *state) {
+    bool happened = false;
+    acl_result result = IN_CONTEXT(CARD_CALL(card_event_query(event, &happened)));
+    *state = happened ? ASCEND_COMPLETE : 0;
+    return result;
+}
+
+acl_result aclrtDestroyEvent(acl_event event) {
+    return IN_CONTEXT(CARD_CLEAN_UP(card_event_destroy(event)));
+}
+
+acl_result aclrtMalloc(void **address, size_t size, unsigned policy) {
+    (void)policy;
+    return IN_CONTEXT(CARD_CALL(card_allocate(current, size, address)));
+}
+
+acl_result aclrtFree(void *address) {
+    return IN_CONTEXT(CARD_CLEAN_UP(card_free(address, false)));
+}

@@ -4,6 +4,8 @@
  *   and mapping have gone, in whichever process. It starts as rubbish.
  * - A device address is mapped to nothing, so a touch from the host is a segmentation fault.
  * - Work on a stream runs only when something waits for it.
+ * - An event has happened at its third query, unless the file "stall" exists.
+ * - The cards can reach each other, unless $CARPOOL_DOUBLE_APART is set.
  * - A call that the vendors' documents forbid fails, and is written to the file "violations".
  * - The file "fuse" counts calls down, across processes, and the one that finds it at 1 fails. */
 #pragma once
@@ -96,6 +98,26 @@ verdict card_stream_destroy(card_stream *stream);
 
 /* A NULL source stands for `value`. */
 verdict card_queue(card_stream *stream, void *to, const void *from, int value, uint64_t size);
+
+typedef struct card_event card_event;
+
+verdict card_event_create(card_event **event);
+verdict card_event_record(card_event *event, card_stream *stream); /* NULL: every stream */
+verdict card_event_query(card_event *event, bool *happened);
+verdict card_event_destroy(card_event *event);
+
+/* The ordinary allocator, and its handles for other processes. */
+verdict card_allocate(int ordinal, uint64_t size, void **address);
+verdict card_free(void *address, bool imported);
+verdict card_find_allocation(const void *address, void **base, size_t *size);
+verdict card_ipc_export(const void *base, char handle[64]);
+verdict card_ipc_open(int ordinal, const char handle[64], void **base);
+
+bool card_reaches(int ordinal, int other);
+
+/* Runs the stream, and gives where the simulation has memory that a kernel may touch, or NULL. */
+char *card_touch(card_stream *stream, const void *address, uint64_t size, bool write);
+void card_run(card_stream *stream); /* NULL: every stream */
 
 /* Between the files of the simulation. */
 extern int card_objects; /* handles, reservations and pins that this process has */

@@ -3,8 +3,11 @@
 #include "card.h"
 
 #include <cuda.h>
+#include <limits.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #define DEPTH 8
 #define DEVICE_BASE 40 /* a CUdevice is not promised to be the ordinal */
@@ -222,6 +225,105 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr *pointer, void *address, unsigned
     CUresult result = IN_CONTEXT(CARD_CALL(REQUIRE(!flags, card_locate(address, &found))));
     *pointer = (uintptr_t)found;
     return result;
+}
+
+CUresult cuEventCreate(CUevent *event, unsigned flags) {
+    return IN_CONTEXT(CARD_CALL(
+        REQUIRE(flags == CU_EVENT_DISABLE_TIMING, card_event_create((card_event **)event))));
+}
+
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+    return IN_CONTEXT(CARD_CALL(card_event_record((card_event *)event, (card_stream *)stream)));
+}
+
+CUresult cuEventQuery(CUevent event) {
+    bool happened = false;
+    CUresult result = IN_CONTEXT(CARD_CALL(card_event_query((card_event *)event, &happened)));
+    return result || happened ? result : CUDA_ERROR_NOT_READY;
+}
+
+CUresult cuEventDestroy(CUevent event) {
+    return IN_CONTEXT(CARD_CLEAN_UP(card_event_destroy((card_event *)event)));
+}
+
+CUresult cuDeviceGetP2PAttribute(int *value, CUdevice_P2PAttribute attribute, CUdevice from,
+                                 CUdevice to) {
+    *value = attribute == CU_DEVICE_P2P_ATTRIBUTE_ACCESS_SUPPORTED &&
+             card_reaches(from - DEVICE_BASE, to - DEVICE_BASE);
+    return code(REQUIRE(from != to, CARD_OK));
+}
+
+CUresult cuMemAlloc(CUdeviceptr *pointer, size_t size) {
+    return IN_CONTEXT(CARD_CALL(card_allocate(CURRENT, size, (void **)pointer)));
+}
+
+CUresult cuMemFree(CUdeviceptr pointer) {
+    return IN_CONTEXT(CARD_CLEAN_UP(card_free(as_pointer(pointer), false)));
+}
+
+CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *size, CUdeviceptr pointer) {
+    return IN_CONTEXT(CARD_CALL(card_find_allocation(as_pointer(pointer), (void **)base, size)));
+}
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr base) {
+    return IN_CONTEXT(CARD_CALL(card_ipc_export(as_pointer(base), handle->reserved)));
+}
+
+CUresult cuIpcOpenMemHandle(CUdeviceptr *base, CUipcMemHandle handle, unsigned flags) {
+    return IN_CONTEXT(CARD_CALL(REQUIRE(flags == CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS,
+                                        card_ipc_open(CURRENT, handle.reserved, (void **)base))));
+}
+
+CUresult cuIpcCloseMemHandle(CUdeviceptr base) {
+    return IN_CONTEXT(CARD_CLEAN_UP(card_free(as_pointer(base), true)));
+}
+
+/* The text goes to the file "module.ptx", for a test to assemble. It is not what runs here. */
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    char path[PATH_MAX];
+    card_path(path, sizeof path, "module.ptx");
+    FILE *file = fopen(path, "we");
+    if (!file || fputs(image, file) < 0 || fclose(file))
+        abort();
+    *module = (CUmodule)image;
+    return IN_CONTEXT(CARD_CALL(CARD_OK));
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    *function = (CUfunction)(contexts + CURRENT);
+    return IN_CONTEXT(CARD_CALL(REQUIRE(strstr((const char *)module, name), CARD_OK)));
+}
+
+/* Stands for the one kernel that Carpool has. */
+static verdict run_atomic(card_stream *stream, void **arguments) {
+    const uint64_t mask = CARD_RUBBISH * (uint64_t)0x0101010101010101;
+    uint64_t value = *(uint64_t *)arguments[2], compare = *(uint64_t *)arguments[3];
+    unsigned operation = *(unsigned *)arguments[4], width = *(unsigned *)arguments[5];
+    char *word = card_touch(stream, *(void **)arguments[0], width, operation != 0);
+    char *result = card_touch(stream, *(void **)arguments[1], sizeof value, true);
+    if (!word || !result || (uintptr_t)word % width || operation > 6)
+        return card_violation("a kernel touches aligned words that are mapped for its card");
+    unsigned shift = (unsigned)((uintptr_t)word % 8 * 8);
+    uint64_t ones = width == 8 ? UINT64_MAX : UINT32_MAX, old = 0, next = 0;
+    _Atomic uint64_t *whole = (_Atomic uint64_t *)(word - shift / 8);
+    uint64_t seen = *whole;
+    do {
+        old = (seen ^ mask) >> shift & ones;
+        uint64_t outcomes[] = {
+            old,         old + value, value,      old == (compare & ones) ? value : old,
+            old & value, old | value, old ^ value};
+        next = seen ^ ((outcomes[operation] ^ old) & ones) << shift;
+    } while (!atomic_compare_exchange_weak(whole, &seen, next));
+    memcpy(result, &old, sizeof old);
+    return CARD_OK;
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
+                        unsigned x, unsigned y, unsigned z, unsigned shared, CUstream stream,
+                        void **arguments, void **extra) {
+    return IN_CONTEXT(CARD_CALL(REQUIRE((char *)function == contexts + CURRENT && !shared &&
+                                            !extra && grid_x * grid_y * grid_z * x * y * z == 1,
+                                        run_atomic((card_stream *)stream, arguments))));
 }
 
 /* The rest are for scripts/gpu-check's questions, which they only let run. */

@@ -16,6 +16,7 @@
 
 CUDA_CONSTANTS(SAME_VALUE)
 SAME_SIZE(cu_uuid, CUuuid);
+SAME_SIZE(cu_ipc, CUipcMemHandle);
 SAME_SIZE(cu_properties, CUmemAllocationProp);
 SAME_SIZE(cu_access, CUmemAccessDesc);
 SAME_FIELD(cu_properties, type, CUmemAllocationProp, type);
@@ -28,6 +29,7 @@ SAME_FIELD(cu_access, flags, CUmemAccessDesc, flags);
 
 HIP_CONSTANTS(SAME_VALUE)
 SAME_SIZE(hip_uuid, hipUUID);
+SAME_SIZE(hip_ipc, hipIpcMemHandle_t);
 SAME_SIZE(hip_properties, hipMemAllocationProp);
 SAME_SIZE(hip_access, hipMemAccessDesc);
 SAME_FIELD(hip_properties, type, hipMemAllocationProp, type);
@@ -46,6 +48,12 @@ OPENCL_CONSTANTS(SAME_VALUE)
 #define cu_access CUmemAccessDesc
 #define cu_context CUcontext
 #define cu_stream CUstream
+#define cu_event CUevent
+#define cu_module CUmodule
+#define cu_function CUfunction
+#define cu_ipc CUipcMemHandle
+#define hip_event hipEvent_t
+#define hip_ipc hipIpcMemHandle_t
 #define hip_uuid hipUUID
 #define hip_properties hipMemAllocationProp
 #define hip_access hipMemAccessDesc

@@ -192,3 +192,52 @@ hipError_t hipHostUnregister(void *address) {
 hipError_t hipHostGetDevicePointer(void **device_address, void *address, unsigned flags) {
     return code(CARD_CALL(REQUIRE(!flags, card_locate(address, device_address))));
 }
+
+hipError_t hipEventCreateWithFlags(hipEvent_t *event, unsigned flags) {
+    return code(CARD_CALL(
+        REQUIRE(flags == hipEventDisableTiming, card_event_create((card_event **)event))));
+}
+
+hipError_t hipEventRecord(hipEvent_t event, hipStream_t stream) {
+    return code(CARD_CALL(card_event_record((card_event *)event, (card_stream *)stream)));
+}
+
+hipError_t hipEventQuery(hipEvent_t event) {
+    bool happened = false;
+    hipError_t result = code(CARD_CALL(card_event_query((card_event *)event, &happened)));
+    return result || happened ? result : hipErrorNotReady;
+}
+
+hipError_t hipEventDestroy(hipEvent_t event) {
+    return code(CARD_CLEAN_UP(card_event_destroy((card_event *)event)));
+}
+
+hipError_t hipDeviceCanAccessPeer(int *value, int from, int to) {
+    *value = card_reaches(from, to);
+    return hipSuccess;
+}
+
+hipError_t hipMalloc(void **address, size_t size) {
+    return code(CARD_CALL(card_allocate(current, size, address)));
+}
+
+hipError_t hipFree(void *address) {
+    return code(CARD_CLEAN_UP(card_free(address, false)));
+}
+
+hipError_t hipMemGetAddressRange(hipDeviceptr_t *base, size_t *size, hipDeviceptr_t address) {
+    return code(CARD_CALL(card_find_allocation(address, base, size)));
+}
+
+hipError_t hipIpcGetMemHandle(hipIpcMemHandle_t *handle, void *base) {
+    return code(CARD_CALL(card_ipc_export(base, handle->reserved)));
+}
+
+hipError_t hipIpcOpenMemHandle(void **base, hipIpcMemHandle_t handle, unsigned flags) {
+    return code(CARD_CALL(REQUIRE(flags == hipIpcMemLazyEnablePeerAccess,
+                                  card_ipc_open(current, handle.reserved, base))));
+}
+
+hipError_t hipIpcCloseMemHandle(void *base) {
+    return code(CARD_CLEAN_UP(card_free(base, true)));
+}

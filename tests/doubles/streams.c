@@ -16,6 +16,7 @@ typedef struct range {
     const card_extent *extent; /* only compared */
     int card;                  /* -1 for pinned host memory */
     bool is_new;               /* pinned memory that the driver allocated */
+    int guest;                 /* the card that it is accessible to */
     unsigned access;
     unsigned pending; /* pieces of work */
 } range;
@@ -100,7 +101,7 @@ verdict card_map(void *address, uint64_t size, const card_extent *extent, unsign
     if (found->bytes == MAP_FAILED || madvise(found->bytes, size, MADV_DONTFORK))
         abort();
     found->extent = extent;
-    found->card = extent->label->card;
+    found->card = found->guest = extent->label->card;
     found->access = access;
     return CARD_OK;
 }
@@ -114,8 +115,10 @@ bool card_is_mapped(const card_extent *extent) {
 
 verdict card_protect(void *address, uint64_t size, int ordinal, unsigned access) {
     range *found = find_whole(address, size);
-    if (!found || !found->bytes || found->card != card_at(ordinal) || found->pending)
-        return card_violation("access is set on a whole, idle mapping, for its own card");
+    if (!found || !found->bytes || found->pending ||
+        (found->card != card_at(ordinal) && getenv("CARPOOL_DOUBLE_APART")))
+        return card_violation("access is set on a whole, idle mapping, for a card that reaches it");
+    found->guest = card_at(ordinal);
     found->access = access;
     return CARD_OK;
 }
@@ -241,7 +244,7 @@ static char *resolve(const card_stream *stream, const void *address, uint64_t si
         return (char *)address;
     uint64_t offset = (uintptr_t)address - (uintptr_t)range->address;
     offset = offset < range->size ? offset : (uintptr_t)address - (uintptr_t)range->bytes;
-    bool reachable = range->bytes && (range->card < 0 || range->card == stream->card);
+    bool reachable = range->bytes && (range->card < 0 || range->guest == stream->card);
     return reachable && (range->access & access) && range_fits(offset, size, range->size)
                ? range->bytes + offset
                : NULL;
@@ -268,4 +271,18 @@ verdict card_queue(card_stream *stream, void *to, const void *from, int value, u
 /* A device that has failed runs nothing more, so a wait that fails has ended the work too. */
 verdict card_wait(card_stream *stream, int ordinal) {
     return CARD_CLEAN_UP(stream ? run_stream(stream) : run_card(ordinal)) ?: CARD_CALL(CARD_OK);
+}
+
+void card_run(card_stream *stream) {
+    card_stream *each = NULL;
+    LIST_FOREACH(each, &streams, link)
+        if (!stream || each == stream)
+            run_stream(each);
+}
+
+char *card_touch(card_stream *stream, const void *address, uint64_t size, bool write) {
+    range *found = NULL;
+    run_stream(stream);
+    char *bytes = resolve(stream, address, size, write ? WRITABLE : READABLE, &found);
+    return found ? bytes : NULL;
 }

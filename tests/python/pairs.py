@@ -15,8 +15,9 @@ ROUTES = {
     "tcp": (True, "127.0.0.1:0", "tcp", "tcp"),
     "tcp-ipv6": (False, "[::1]:0", "tcp", "tcp"),
     "tcp-unix": (False, None, "tcp", "tcp"),
+    "ucx": (True, "127.0.0.1:0", "ucx", "ucx"),
 }
-MAIN_ROUTES = ["mapped", "copy", "tcp"]
+MAIN_ROUTES = ["mapped", "copy", "tcp", "ucx"]
 
 SERVE = """
 import zlib

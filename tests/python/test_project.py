@@ -20,6 +20,7 @@ FLOORS = {
     "formats": 2,
     "loader": 3,
     "transfer": 3,
+    "ucx": 4,
     "cli": 5,
 }
 LIBRARY = Path(carpool.__file__).parent / "lib" / "libcarpool.so.1"

@@ -31,7 +31,8 @@ static int set_up_child(pair *pair) {
     }
     if (status == 0)
         status = carpool_engine_create(NULL, &pair->engine);
-    carpool_region_options options = {sizeof options, "blocks", CARPOOL_READ_WRITE, false};
+    carpool_region_options options = {sizeof options, .name = "blocks",
+                                      .access = CARPOOL_READ_WRITE};
     if (status == 0)
         status = carpool_region_register(pair->engine, pair->memory, REGION_SIZE, &options,
                                          &pair->region);

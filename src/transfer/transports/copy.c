@@ -38,12 +38,15 @@ static int probe(const carpool_remote *remote) {
     return -EPERM;
 }
 
-static int attach(carpool_remote *remote) {
+static int attach(carpool_remote *remote, instant deadline) {
+    (void)deadline;
+    if (remote->offer.flags & OFFER_ON_CARD)
+        return fail(ENOTSUP, "the region is on a card");
     if (!(remote->offer.flags & OFFER_GATE))
         return fail(ENOTSUP, "the peer is another user, or on another machine");
     for (;;) {
         uint32_t ticket = gate_ticket(remote->gate);
-        if (ticket & TICKET_CLOSED)
+        if (ticket > TICKET_COUNT)
             return 0; /* its requests will say why they fail */
         if (gate_enter(remote->gate, ticket)) {
             int status = probe(remote);

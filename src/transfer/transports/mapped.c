@@ -1,41 +1,44 @@
-/* The peer's pool memory is mapped here, and bytes move with plain loads and stores. */
+/* The peer's pool memory is mapped here, and bytes move with plain loads and stores; or, on a card,
+ * by its own copies. */
 #include "base/copy.h"
 #include "base/error.h"
 #include "base/fork.h"
 #include "device/host.h"
-#include "transfer/transport.h"
+#include "transfer/transports/loan.h"
 
 #include <string.h>
 
 #define PREFETCH_BYTES 512
 
-static int attach(carpool_remote *remote) {
+static int attach(carpool_remote *remote, instant deadline) {
     const grant_offer *offer = &remote->offer;
+    if ((offer->flags & OFFER_ON_CARD) && (offer->flags & OFFER_GATE))
+        return loan_map(remote, deadline);
     bool trusted = offer->flags & OFFER_GATE, writable = offer->flags & OFFER_WRITABLE;
-    if (!(offer->flags & OFFER_EXTENT))
+    if ((offer->flags & (OFFER_EXTENT | OFFER_ON_CARD)) != OFFER_EXTENT)
         return fail(ENOTSUP, trusted ? "the region is not pool memory; use carpool.alloc()"
                                      : "the peer is another user, or on another machine");
-    if (strcmp(offer->device, host_device.uuid) != 0)
-        return fail(ENOTSUP, "this process cannot use the device %s", offer->device);
     int fd = fd_list_take(&remote->fds);
     void *address = NULL;
     int status = 0;
     if (!range_fits(offer->offset, offer->size, INT64_MAX) ||
+        offer->offset % sizeof(uint64_t) != offer->misalignment ||
         (!trusted && (writable || !host_is_sealed(fd))))
         status = fail(EPROTO, "it offers memory that cannot be trusted");
     else
         status = host_map_part(fd, offer->offset, offer->size,
                                writable ? CARPOOL_READ_WRITE : CARPOOL_READ, &address);
     fd_close(&fd);
-    if (status == 0) {
-        remote->mapped = true;
+    if (status == 0)
         remote->address = address;
-    }
     return status;
 }
 
 static void detach(carpool_remote *remote) {
-    host_unmap_part(remote->address, remote->offer.size);
+    if (remote->card)
+        loan_unmap(remote);
+    else
+        host_unmap_part(remote->address, remote->offer.size);
 }
 
 static char *side_of(const chunk *chunk, size_t piece, bool remote) {
@@ -43,7 +46,17 @@ static char *side_of(const chunk *chunk, size_t piece, bool remote) {
                   : chunk->local + chunk->pieces[piece].local_offset;
 }
 
+static int move_on_card(const chunk *chunk) {
+    copy_order orders[CHUNK_PIECES];
+    for (size_t i = 0; i < chunk->count; i++)
+        orders[i] = (copy_order){side_of(chunk, i, chunk->write), side_of(chunk, i, !chunk->write),
+                                 chunk->pieces[i].length};
+    return reach_copy(chunk->remote->card, orders, chunk->count);
+}
+
 static int move(const chunk *chunk) {
+    if (chunk->remote->card)
+        return move_on_card(chunk);
     for (size_t i = 0; i < chunk->count; i++) {
         /* The processor's own prefetcher cannot guess where the next block is. */
         size_t ahead = i + 1 < chunk->count ? MIN(chunk->pieces[i + 1].length, PREFETCH_BYTES) : 0;

@@ -1,7 +1,9 @@
-/* Bytes travel in frames on the link, and the region's owner checks each access. Registered memory
- * is touched only under the engine's lock, so a request or a grant can end between any two frames.
- */
+/* Small requests and atomics travel in frames on the link, and the region's owner checks each
+ * access. Here registered memory is touched only under the engine's lock, so a request or a grant
+ * can end between any two frames. Larger requests go on streams; see stream.h. */
+#include "transfer/access.h"
 #include "transfer/request.h"
+#include "transfer/transports/stream.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -20,9 +22,9 @@ typedef struct flight {
     carpool_span pieces[];
 } flight;
 
-static int attach(carpool_remote *remote) {
-    (void)remote;
-    return 0;
+static int attach(carpool_remote *remote, instant deadline) {
+    (void)deadline;
+    return remote->peer->local && !remote->peer->stream_count ? streams_pass(remote->peer) : 0;
 }
 
 const transport tcp_transport = {"tcp", attach, NULL, NULL};
@@ -31,7 +33,7 @@ bool flight_has_room(const carpool_peer *peer) {
     return peer->flight_cost < WINDOW;
 }
 
-void flight_begin(carpool_request *request, const chunk *chunk) {
+void flight_begin(carpool_request *request, const lane *lane, const chunk *chunk) {
     carpool_peer *peer = request->peer;
     size_t count = chunk && !chunk->write ? chunk->count : 0;
     request_take_off(request);
@@ -42,10 +44,8 @@ void flight_begin(carpool_request *request, const chunk *chunk) {
         request_land(request);
         return;
     }
-    *fresh = (flight){.request = request,
-                      .lane = chunk ? chunk->lane : NULL,
-                      .size = chunk ? chunk->size : 0,
-                      .count = count};
+    *fresh =
+        (flight){.request = request, .lane = lane, .size = chunk ? chunk->size : 0, .count = count};
     if (count)
         memcpy(fresh->pieces, chunk->pieces, count * sizeof(carpool_span));
     STAILQ_INSERT_TAIL(&peer->flights, fresh, link);
@@ -75,10 +75,7 @@ static void fill(frame *frame, const chunk *chunk) {
     }
 }
 
-bool tcp_frame_next(carpool_peer *peer) {
-    carpool_request *request = request_first_live(&peer->data_queue);
-    if (!request || !flight_has_room(peer))
-        return false;
+static bool frame_chunk(carpool_request *request) {
     chunk chunk;
     request_take_chunk(request, FRAME_DATA_LIMIT, &chunk);
     frame_header header = {
@@ -87,16 +84,45 @@ bool tcp_frame_next(carpool_peer *peer) {
         .grant = chunk.remote->id,
         .value = chunk.lane->ticket,
         .count = chunk.count};
-    frame *frame = link_queue(peer, header);
-    if (!frame) {
-        request_fail_disconnected(request);
+    frame *frame = link_queue(request->peer, header);
+    if (!frame)
         return false;
-    }
-    frame->paced = peer->paced_queued = true;
+    frame->paced = request->peer->paced_queued = true;
     fill(frame, &chunk);
-    flight_begin(request, &chunk);
-    request_advance(request);
+    flight_begin(request, chunk.lane, &chunk);
     return true;
+}
+
+static bool frame_atomic_of(carpool_request *request, bool follows) {
+    const lane *lane = &request->lanes[request->lane_count];
+    frame_header header = {.kind = FRAME_ATOMIC,
+                           .size = sizeof request->atomic,
+                           .grant = lane->remote->id,
+                           .value = lane->ticket};
+    request->atomic.follows = follows;
+    request->signals = false;
+    frame *frame = link_send(request->peer, header, &request->atomic);
+    if (!frame)
+        return false;
+    frame->paced = request->peer->paced_queued = true;
+    flight_begin(request, lane, NULL);
+    return true;
+}
+
+/* A signal need not wait for the reply if one frame held all the bytes. */
+bool tcp_frame_next(carpool_peer *peer) {
+    carpool_request *request = request_first_live(&peer->data_queue);
+    if (!request || !flight_has_room(peer))
+        return false;
+    bool untouched = request->left == request->size, copies = request_has_bytes_left(request);
+    bool queued = copies ? frame_chunk(request) : frame_atomic_of(request, false);
+    if (queued && copies && untouched && request->signals && !request_has_bytes_left(request) &&
+        request->lanes[request->lane_count].remote->transport != &mapped_transport)
+        queued = frame_atomic_of(request, true);
+    if (!queued)
+        request_fail_disconnected(request);
+    request_advance(request);
+    return queued;
 }
 
 bool on_reply(carpool_peer *peer, frame *frame) {
@@ -108,6 +134,8 @@ bool on_reply(carpool_peer *peer, frame *frame) {
     bool live = request_is_live(flight->request); /* else its regions may be gone */
     if (live && refusal)
         request_fail_refused(flight->request, flight->lane, refusal);
+    if (live && !refusal && flight->lane && !flight->lane->local)
+        flight->request->value = frame->header.value;
     const char *data = frame->body;
     for (size_t i = 0; live && !refusal && i < flight->count; i++) {
         const carpool_span *piece = &flight->pieces[i];
@@ -118,52 +146,59 @@ bool on_reply(carpool_peer *peer, frame *frame) {
     return true;
 }
 
-/* Gives an errno, or 0. */
-static uint16_t judge(const grant *grant, const frame_header *header, const frame_range *ranges) {
-    if (!grant || (gate_ticket(grant->gate) & TICKET_CLOSED))
-        return ESTALE;
-    if (header->value != gate_ticket(grant->gate))
-        return ECANCELED;
-    if (header->kind == FRAME_WRITE && !grant->region->peers_write)
-        return EACCES;
-    for (size_t i = 0; i < header->count; i++)
-        if (!range_fits(ranges[i].offset, ranges[i].length, grant->region->size))
-            return EINVAL;
+/* A card's memory is reached only through streams, whose threads may wait for the driver. */
+static uint16_t judge(carpool_peer *peer, const frame_header *header, bool write,
+                      const frame_range *ranges, size_t count, char **memory) {
+    const carpool_region *region = NULL;
+    uint16_t refusal = access_judge(peer, header, write, ranges, count, &region);
+    peer->engine->served = peer;
+    if (refusal || !region || region->card)
+        return refusal ? refusal : ENOTSUP;
+    *memory = region->address;
     return 0;
 }
 
-/* Whether the frame's sizes agree. Gives the bytes to move. */
-static bool measure(const frame *frame, uint64_t *size) {
-    const frame_header *header = &frame->header;
-    if (header->count > FRAME_RANGE_LIMIT || header->count * sizeof(frame_range) > header->size)
-        return false;
-    for (size_t i = 0; i < header->count; i++) {
-        uint64_t length = ((const frame_range *)frame->body)[i].length;
-        if (length == 0 || !range_fits(*size, length, FRAME_DATA_LIMIT))
-            return false;
-        *size += length;
-    }
-    return header->size ==
-           header->count * sizeof(frame_range) + (header->kind == FRAME_WRITE ? *size : 0);
-}
-
 bool on_access(carpool_peer *peer, frame *frame) {
+    const frame_header *header = &frame->header;
     const frame_range *ranges = (const frame_range *)frame->body;
-    bool write = frame->header.kind == FRAME_WRITE;
+    bool write = header->kind == FRAME_WRITE;
     uint64_t size = 0;
-    if (!measure(frame, &size))
+    char *memory = NULL;
+    if (!access_has_ranges(header) || !access_measure(header, ranges, FRAME_DATA_LIMIT, &size))
         return false;
-    const grant *grant = grant_find(peer, frame->header.grant);
-    frame_header answer = {.kind = FRAME_REPLY, .status = judge(grant, &frame->header, ranges)};
+    frame_header answer = {.kind = FRAME_REPLY,
+                           .status = judge(peer, header, write, ranges, header->count, &memory)};
     answer.size = write || answer.status ? 0 : (uint32_t)size;
+    peer->access_applied = !answer.status;
     struct frame *reply = link_queue(peer, answer);
-    if (!reply || answer.status)
+    if (!reply || !memory)
         return true;
-    char *data = write ? frame->body + frame->header.count * sizeof *ranges : reply->body;
-    for (size_t i = 0; i < frame->header.count; i++) {
-        char *memory = grant->region->address + ranges[i].offset;
-        memcpy(write ? memory : data, write ? data : memory, ranges[i].length);
+    char *data = write ? frame->body + header->count * sizeof *ranges : reply->body;
+    for (size_t i = 0; i < header->count; i++) {
+        char *place = memory + ranges[i].offset;
+        memcpy(write ? place : data, write ? data : place, ranges[i].length);
         data += ranges[i].length;
     }
+    return true;
+}
+
+bool on_atomic(carpool_peer *peer, frame *frame) {
+    const frame_atomic *atomic = (const frame_atomic *)frame->body;
+    if (frame->header.size < sizeof *atomic || atomic->operation > CARPOOL_XOR ||
+        (atomic->width != sizeof(uint32_t) && atomic->width != sizeof(uint64_t)))
+        return false;
+    char *memory = NULL;
+    frame_header answer = {.kind = FRAME_REPLY};
+    answer.status = judge(peer, &frame->header, atomic->operation != CARPOOL_FETCH,
+                          &(frame_range){atomic->offset, atomic->width}, 1, &memory);
+    if (!answer.status && ((uintptr_t)memory + atomic->offset) % atomic->width)
+        answer.status = EINVAL;
+    if (!answer.status && atomic->follows && !peer->access_applied)
+        answer.status = ECANCELED;
+    if (!answer.status) {
+        word_change change = word_change_of(atomic, memory);
+        answer.value = word_apply(&change);
+    }
+    link_send(peer, answer, NULL);
     return true;
 }

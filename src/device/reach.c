@@ -1,0 +1,178 @@
+#include "device/driver.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+static int copy_all(const device *card, const copy_order *orders, size_t count) {
+    void *stream = NULL;
+    int status = stream_borrow(card, &stream);
+    if (status < 0)
+        return status;
+    for (size_t i = 0; i < count && status == 0; i++)
+        status = card->kind->driver->copy(orders[i].to, orders[i].from, orders[i].size, stream);
+    return stream_return(card, stream, status);
+}
+
+int reach_copy(const device *card, const copy_order *orders, size_t count) {
+    int status = 0;
+    VISIT(card, status, copy_all(card, orders, count));
+    return status;
+}
+
+int reach_staging_take(const device *card, char **piece) {
+    void *found = idle_take(card->session->idle_pieces);
+    int status = 0;
+    if (!found)
+        VISIT(card, status, driver->pinned_alloc(STAGING_SIZE, &found));
+    if (status == 0)
+        *piece = found;
+    return status;
+}
+
+void reach_staging_give(const device *card, char *piece) {
+    void *left = piece ? idle_put(card->session->idle_pieces, piece) : NULL;
+    if (left)
+        TIDY(card, driver->pinned_free(left));
+}
+
+int reach_check_range(const device *card, const char *address, uint64_t size) {
+    char *piece = NULL;
+    int status = size ? reach_staging_take(card, &piece) : 0;
+    if (status == 0 && size)
+        status = reach_copy(
+            card, (copy_order[]){{piece, address, 1}, {piece + 1, address + size - 1, 1}}, 2);
+    reach_staging_give(card, piece);
+    return status;
+}
+
+bool reach_is_possible(const device *from, const device *to, bool with_atomics) {
+    const driver *driver = from->kind->driver;
+    return from == to ||
+           (from->kind == to->kind && driver->reaches && driver->reaches(from, to, with_atomics));
+}
+
+static int record(const driver *driver, void *stream, void **event) {
+    int status = driver->event_create(event);
+    if (status == 0 && (status = driver->event_record(*event, stream)) < 0)
+        driver->event_destroy(*event);
+    return status;
+}
+
+int reach_event_record(const device *card, void *stream, void **event) {
+    int status = 0;
+    VISIT(card, status, record(driver, stream, event));
+    return status;
+}
+
+int reach_event_query(const device *card, void *event) {
+    int status = 0;
+    VISIT(card, status, driver->event_query(event));
+    return status;
+}
+
+void reach_event_destroy(const device *card, void *event) {
+    TIDY(card, driver->event_destroy(event));
+}
+
+int reach_ipc_export(const device *card, char *address, uint64_t size, ipc_handle *handle,
+                     uint64_t *offset) {
+    if (!card->kind->driver->ipc_export)
+        return fail(ENOTSUP, "only pool memory on %s can be mapped by a peer", card->name);
+    void *base = NULL;
+    uint64_t whole = 0;
+    int status = 0;
+    VISIT(card, status, driver->ipc_export(address, handle, &base, &whole));
+    *offset = (uintptr_t)address - (uintptr_t)base;
+    return status == 0 && !range_fits(*offset, size, whole)
+               ? fail(ENOTSUP, "it spans several allocations")
+               : status;
+}
+
+/* Some drivers open a handle only once in a context, and one allocation may hold many regions. */
+typedef struct opening {
+    LIST_ENTRY(opening) link;
+    const device *card;
+    ipc_handle handle;
+    void *base;
+    unsigned references;
+} opening;
+
+static LIST_HEAD(, opening) openings;
+static pthread_mutex_t openings_lock = PTHREAD_MUTEX_INITIALIZER;
+
+static int open_afresh(const device *card, const ipc_handle *handle, opening **made) {
+    void *base = NULL;
+    opening *fresh = malloc(sizeof *fresh);
+    if (!fresh)
+        return fail_no_memory();
+    int status = 0;
+    VISIT(card, status, driver->ipc_open(handle, &base));
+    if (status != 0) {
+        free(fresh);
+        return status;
+    }
+    *fresh = (opening){.card = card, .handle = *handle, .base = base};
+    LIST_INSERT_HEAD(&openings, fresh, link);
+    *made = fresh;
+    return 0;
+}
+
+int reach_ipc_open(const device *card, const ipc_handle *handle, void **base) {
+    if (!card->kind->driver->ipc_open)
+        return fail(ENOTSUP, "%s cannot map it", card->name);
+    pthread_mutex_lock(&openings_lock);
+    opening *found = LIST_FIRST(&openings);
+    while (found && (found->card != card || memcmp(&found->handle, handle, sizeof *handle) != 0))
+        found = LIST_NEXT(found, link);
+    int status = found ? 0 : open_afresh(card, handle, &found);
+    if (found) {
+        found->references++;
+        *base = found->base;
+    }
+    pthread_mutex_unlock(&openings_lock);
+    return status;
+}
+
+void reach_ipc_close(const device *card, void *base) {
+    pthread_mutex_lock(&openings_lock);
+    opening *found = LIST_FIRST(&openings);
+    while (found && (found->card != card || found->base != base))
+        found = LIST_NEXT(found, link);
+    if (found && --found->references == 0) {
+        TIDY(card, driver->ipc_close(base));
+        LIST_REMOVE(found, link);
+        free(found);
+    }
+    pthread_mutex_unlock(&openings_lock);
+}
+
+bool reach_has_atomics(const device *card) {
+    return card->kind->driver->atomic;
+}
+
+static int run_atomic(const device *card, const word_change *change, uint64_t *old) {
+    void *stream = NULL;
+    int status = stream_borrow(card, &stream);
+    return status < 0
+               ? status
+               : stream_return(card, stream, card->kind->driver->atomic(card, change, old, stream));
+}
+
+int reach_atomic(const device *card, const word_change *change, uint64_t *old) {
+    char *piece = NULL;
+    int status = reach_staging_take(card, &piece);
+    if (status == 0)
+        VISIT(card, status, run_atomic(card, change, (uint64_t *)piece));
+    if (status == 0 && piece)
+        memcpy(old, piece, sizeof *old);
+    reach_staging_give(card, piece);
+    return status;
+}
+
+int reach_visit(const device *card, int (*run)(void *context), void *context) {
+    int status = 0;
+    if (card)
+        VISIT(card, status, run(context));
+    return card ? status : run(context);
+}

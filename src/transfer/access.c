@@ -1,0 +1,83 @@
+#include "transfer/access.h"
+
+#include <errno.h>
+
+bool access_has_ranges(const frame_header *header) {
+    return header->count && header->count <= FRAME_RANGE_LIMIT &&
+           header->count * sizeof(frame_range) <= header->size;
+}
+
+bool access_measure(const frame_header *header, const frame_range *ranges, uint64_t limit,
+                    uint64_t *size) {
+    *size = 0;
+    for (size_t i = 0; i < header->count; i++) {
+        if (ranges[i].length == 0 || !range_fits(*size, ranges[i].length, limit))
+            return false;
+        *size += ranges[i].length;
+    }
+    return header->size ==
+           header->count * sizeof(frame_range) + (header->kind == FRAME_WRITE ? *size : 0);
+}
+
+static uint16_t check_ticket(const grant *grant, const frame_header *header) {
+    uint32_t ticket = grant ? gate_ticket(grant->gate) : TICKET_CLOSED;
+    if (ticket & TICKET_CLOSED)
+        return ESTALE;
+    return header->value != ticket || (ticket & TICKET_SUSPENDED) ? ECANCELED : 0;
+}
+
+uint16_t access_check_ticket(const carpool_peer *peer, const frame_header *header) {
+    return check_ticket(grant_find(peer, header->grant), header);
+}
+
+uint16_t access_judge(const carpool_peer *peer, const frame_header *header, bool write,
+                      const frame_range *ranges, size_t count, const carpool_region **region) {
+    const grant *grant = grant_find(peer, header->grant);
+    uint16_t refusal = check_ticket(grant, header);
+    if (refusal || !grant)
+        return refusal ? refusal : ESTALE;
+    if (write && !grant->region->peers_write)
+        return EACCES;
+    for (size_t i = 0; i < count; i++)
+        if (!range_fits(ranges[i].offset, ranges[i].length, grant->region->size))
+            return EINVAL;
+    *region = grant->region;
+    return 0;
+}
+
+word_change word_change_of(const frame_atomic *atomic, char *region_address) {
+    return (word_change){region_address + atomic->offset, atomic->operation, atomic->width,
+                         atomic->value, atomic->compare};
+}
+
+// NOLINTBEGIN(bugprone-macro-parentheses): a type
+#define DEFINE_APPLY(name, type)                                                                   \
+    static uint64_t name(const word_change *change) {                                              \
+        _Atomic type *word = change->word;                                                         \
+        type value = (type)change->value, seen = (type)change->compare;                            \
+        switch (change->operation) {                                                               \
+        case CARPOOL_ADD:                                                                          \
+            return atomic_fetch_add(word, value);                                                  \
+        case CARPOOL_SWAP:                                                                         \
+            return atomic_exchange(word, value);                                                   \
+        case CARPOOL_COMPARE_SWAP:                                                                 \
+            atomic_compare_exchange_strong(word, &seen, value);                                    \
+            return seen;                                                                           \
+        case CARPOOL_AND:                                                                          \
+            return atomic_fetch_and(word, value);                                                  \
+        case CARPOOL_OR:                                                                           \
+            return atomic_fetch_or(word, value);                                                   \
+        case CARPOOL_XOR:                                                                          \
+            return atomic_fetch_xor(word, value);                                                  \
+        default:                                                                                   \
+            return atomic_load(word);                                                              \
+        }                                                                                          \
+    }
+// NOLINTEND(bugprone-macro-parentheses)
+
+DEFINE_APPLY(apply_32, uint32_t)
+DEFINE_APPLY(apply_64, uint64_t)
+
+uint64_t word_apply(const word_change *change) {
+    return change->width == sizeof(uint32_t) ? apply_32(change) : apply_64(change);
+}

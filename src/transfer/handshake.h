@@ -1,0 +1,20 @@
+/* Each side proves that it has the secret with an HMAC of both hellos. The side that connects goes
+ * first, so a listener gives strangers nothing to guess against. Only hellos_apply() needs the
+ * lock.
+ */
+#pragma once
+
+#include "transfer/transport.h"
+
+int hello_make(const carpool_engine *engine, int fd, bool local, const transport *forced,
+               peer_hello *hello);
+bool hello_read(const char *body, size_t size, bool local, peer_hello *hello);
+
+void hellos_digest(const void *first, size_t first_size, const void *second, size_t second_size,
+                   uint8_t transcript[PROOF_SIZE]);
+void hellos_apply(carpool_peer *peer, const peer_hello *ours, const peer_hello *theirs);
+
+void proof_make(const carpool_engine *engine, const uint8_t transcript[PROOF_SIZE], bool connecting,
+                void *proof);
+bool proof_is_valid(const carpool_engine *engine, const uint8_t transcript[PROOF_SIZE],
+                    bool connecting, const void *given, size_t size);

@@ -1,0 +1,137 @@
+/* The engine's lock, the work that is done on leaving it, and threads that run under it. */
+#include "base/fork.h"
+#include "transfer/request.h"
+
+#include <sched.h>
+#include <sodium.h>
+#include <stdlib.h>
+
+#define POLLS_PER_YIELD 4
+#define MOST_YIELDS 64
+
+void engine_lock(carpool_engine *engine) {
+    if (pthread_mutex_trylock(&engine->lock) == 0)
+        return;
+    atomic_fetch_add_explicit(&engine->contenders, 1, memory_order_relaxed);
+    pthread_mutex_lock(&engine->lock);
+    atomic_fetch_sub_explicit(&engine->contenders, 1, memory_order_relaxed);
+}
+
+void engine_step_out(carpool_engine *engine) {
+    pthread_mutex_unlock(&engine->lock);
+}
+
+void engine_note(carpool_engine *engine, task *task, void (*run)(struct task *)) {
+    task->run = run;
+    SLIST_INSERT_HEAD(&engine->tasks, task, link);
+}
+
+static void do_noted_work(carpool_engine *engine) {
+    for (;;) {
+        carpool_request *request = SLIST_FIRST(&engine->requests_ended);
+        carpool_peer *peer = SLIST_FIRST(&engine->peers_to_serve);
+        task *task = SLIST_FIRST(&engine->tasks);
+        if (request) {
+            SLIST_REMOVE_HEAD(&engine->requests_ended, ended_link);
+            request_let_go(request);
+        } else if (peer) {
+            SLIST_REMOVE_HEAD(&engine->peers_to_serve, serve_link);
+            link_serve(peer);
+        } else if (task) {
+            SLIST_REMOVE_HEAD(&engine->tasks, link);
+            task->run(task);
+        } else {
+            return;
+        }
+    }
+}
+
+void engine_release(carpool_engine *engine) {
+    do_noted_work(engine);
+    engine_step_out(engine);
+}
+
+void engine_unlock(carpool_engine *engine) {
+    do_noted_work(engine);
+    bool used = engine->references != 0;
+    engine_step_out(engine);
+    if (used)
+        return;
+    fd_close(&(int){atomic_load_explicit(&engine->event_fd, memory_order_relaxed)});
+    pthread_mutex_destroy(&engine->lock);
+    sodium_memzero(engine->key, sizeof engine->key);
+    free(engine);
+}
+
+int engine_wait(carpool_engine *engine, bell *bell, instant deadline) {
+    if (clock_now() >= deadline)
+        return -ETIMEDOUT; /* even if the bell never stops ringing */
+    uint32_t seen = bell_read(bell);
+    engine_release(engine);
+    int status = bell_wait(bell, seen, deadline);
+    engine_lock(engine);
+    return status;
+}
+
+int engine_backoff(carpool_engine *engine, unsigned *round, instant deadline) {
+    engine_release(engine);
+    int status = wait_backoff(round, deadline);
+    engine_lock(engine);
+    return status;
+}
+
+void engine_pause(carpool_engine *engine, unsigned round) {
+    engine_release(engine);
+    if (round % POLLS_PER_YIELD == POLLS_PER_YIELD - 1)
+        sched_yield();
+    for (int i = 0;
+         i < MOST_YIELDS && atomic_load_explicit(&engine->contenders, memory_order_relaxed); i++)
+        sched_yield();
+    engine_lock(engine);
+}
+
+typedef struct errand {
+    carpool_engine *engine;
+    void (*run)(void *);
+    void *context;
+} errand;
+
+static void *run_errand(void *given) {
+    errand errand = *(struct errand *)given;
+    free(given);
+    engine_lock(errand.engine);
+    errand.run(errand.context);
+    errand.engine->references--;
+    engine_unlock(errand.engine);
+    return NULL;
+}
+
+int engine_spawn(carpool_engine *engine, const char *name, bool joined, void (*run)(void *),
+                 void *context) {
+    errand *fresh = malloc(sizeof *fresh);
+    if (!fresh)
+        return fail_no_memory();
+    *fresh = (errand){engine, run, context};
+    pthread_t thread;
+    int status = engine_check_open(engine);
+    if (status == 0)
+        status = thread_start(&thread, name, run_errand, fresh);
+    if (status != 0) {
+        free(fresh);
+        return status;
+    }
+    engine->references++;
+    if (joined)
+        engine->threads[engine->thread_count++] = thread;
+    else
+        pthread_detach(thread);
+    return 0;
+}
+
+void gate_close_and_drain(gate *gate, uint32_t reason) {
+    gate_set_ticket(gate, reason);
+    wait_defer_interrupts(true);
+    for (unsigned round = 0; !gate_is_drained(gate);)
+        wait_backoff(&round, NEVER);
+    wait_defer_interrupts(false);
+}

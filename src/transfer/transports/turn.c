@@ -1,0 +1,217 @@
+/* A stream's turn: what it sends next, and what it makes of what it receives. */
+#include "transfer/access.h"
+#include "transfer/transports/parcel.h"
+#include "transfer/transports/stream.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static void add_local_side(flow *flow, const parcel *access) {
+    for (size_t i = 0; i < access->header.count; i++)
+        flow_add(flow, access->lane->local->address + access->local_offsets[i],
+                 access->ranges[i].length);
+}
+
+static void begin_access(stream *stream, parcel *access) {
+    bool write = stream->out_borrows = access->header.kind == FRAME_WRITE;
+    flow_begin(&stream->out, &access->header,
+               sizeof access->header + access->header.count * sizeof(frame_range),
+               write ? access->lane->local->card : NULL);
+    if (write)
+        add_local_side(&stream->out, access);
+}
+
+/* A read is judged only now, since its region may have gone while it was queued. */
+static void begin_reply(stream *stream, parcel *reply) {
+    const frame_header *header = &reply->header;
+    const carpool_region *region = NULL;
+    if (header->kind == FRAME_READ && !reply->refusal)
+        reply->refusal =
+            access_judge(stream->peer, header, false, reply->ranges, header->count, &region);
+    stream->reply = (frame_header){
+        .kind = FRAME_REPLY, .status = reply->refusal, .size = region ? (uint32_t)reply->size : 0};
+    stream->out_borrows = region;
+    flow_begin(&stream->out, &stream->reply, sizeof stream->reply, region ? region->card : NULL);
+    for (size_t i = 0; region && i < header->count; i++)
+        flow_add(&stream->out, region->address + reply->ranges[i].offset, reply->ranges[i].length);
+}
+
+static void begin_sending(stream *stream) {
+    for (parcel *next = NULL; !stream->sending && (next = STAILQ_FIRST(&stream->output));) {
+        STAILQ_REMOVE_HEAD(&stream->output, link);
+        if (next->request && !request_is_live(next->request)) {
+            parcel_finish(stream, next);
+            link_attend(stream->peer);
+            continue;
+        }
+        stream->sending = next;
+        (next->request ? begin_access : begin_reply)(stream, next);
+    }
+}
+
+static void end_sending(stream *stream) {
+    parcel *sent = stream->sending;
+    int failure = stream->out.failure;
+    stream->sending = NULL;
+    stream->out_borrows = false;
+    flow_end(&stream->out);
+    if (failure && !sent->request) {
+        sent->refusal = EIO;
+        STAILQ_INSERT_HEAD(&stream->output, sent, link);
+    } else if (sent->request && !failure) {
+        STAILQ_INSERT_TAIL(&stream->flights, sent, link);
+    } else {
+        if (failure) {
+            request_fail_copying(sent->request, failure);
+            link_attend(stream->peer);
+        }
+        parcel_finish(stream, sent);
+    }
+}
+
+static void expect(stream *stream, input_stage stage, void *head, size_t size, const device *card) {
+    stream->stage = stage;
+    flow_begin(&stream->in, head, size, card);
+}
+
+static void expect_header(stream *stream) {
+    stream->in_borrows = false;
+    flow_end(&stream->in);
+    expect(stream, INPUT_HEADER, &stream->head.header, sizeof stream->head.header, NULL);
+}
+
+static void expect_rubbish(stream *stream, uint64_t size) {
+    expect(stream, INPUT_PAYLOAD, NULL, size, NULL);
+    stream->in.discards = true;
+}
+
+static bool owe_reply(stream *stream, uint64_t size) {
+    const frame_header *header = &stream->head.header;
+    size_t ranges = header->kind == FRAME_READ ? header->count * sizeof(frame_range) : 0;
+    parcel *fresh = malloc(sizeof *fresh + ranges);
+    if (!fresh) {
+        link_abandon(stream->peer, "this process is out of memory");
+        return true;
+    }
+    *fresh = (parcel){.size = size, .refusal = stream->refusal, .header = *header};
+    memcpy(fresh->ranges, stream->head.ranges, ranges);
+    STAILQ_INSERT_TAIL(&stream->output, fresh, link);
+    stream->owed++;
+    expect_header(stream);
+    return true;
+}
+
+static bool land(stream *stream) {
+    parcel *access = STAILQ_FIRST(&stream->flights);
+    int failure = stream->in.failure;
+    expect_header(stream);
+    STAILQ_REMOVE_HEAD(&stream->flights, link);
+    if (failure)
+        request_fail_copying(access->request, failure);
+    parcel_finish(stream, access);
+    if (!TAILQ_EMPTY(&stream->peer->bulk_queue))
+        link_attend(stream->peer);
+    return true;
+}
+
+static bool take_reply(stream *stream) {
+    const frame_header *header = &stream->head.header;
+    const parcel *access = STAILQ_FIRST(&stream->flights);
+    bool has_bytes = access && access->header.kind == FRAME_READ && !header->status;
+    if (!access || header->size != (has_bytes ? access->size : 0))
+        return false;
+    bool live = request_is_live(access->request); /* else its regions may be gone */
+    if (live && header->status)
+        request_fail_refused(access->request, access->lane, header->status);
+    if (!has_bytes)
+        return land(stream);
+    stream->in_borrows = live;
+    if (live) {
+        expect(stream, INPUT_PAYLOAD, NULL, 0, access->lane->local->card);
+        add_local_side(&stream->in, access);
+    } else {
+        expect_rubbish(stream, access->size);
+    }
+    return true;
+}
+
+static bool take_access(stream *stream) {
+    const frame_header *header = &stream->head.header;
+    const frame_range *ranges = stream->head.ranges;
+    const carpool_region *region = NULL;
+    uint64_t size = 0;
+    stream->refusal = 0;
+    if (!access_measure(header, ranges, STREAM_DATA_LIMIT, &size))
+        return false;
+    if (header->kind == FRAME_READ)
+        return owe_reply(stream, size);
+    stream->refusal = access_judge(stream->peer, header, true, ranges, header->count, &region);
+    stream->in_borrows = region;
+    if (region)
+        expect(stream, INPUT_PAYLOAD, NULL, 0, region->card);
+    else
+        expect_rubbish(stream, size);
+    for (size_t i = 0; region && i < header->count; i++)
+        flow_add(&stream->in, region->address + ranges[i].offset, ranges[i].length);
+    return true;
+}
+
+/* What was expected has come. False if it breaks the protocol. */
+static bool take_input(stream *stream) {
+    const frame_header *header = &stream->head.header;
+    if (stream->stage == INPUT_RANGES)
+        return take_access(stream);
+    if (stream->stage == INPUT_PAYLOAD && header->kind == FRAME_REPLY)
+        return land(stream);
+    if (stream->stage == INPUT_PAYLOAD) {
+        stream->refusal = stream->in.failure ? EIO : stream->refusal;
+        return owe_reply(stream, 0);
+    }
+    if (header->kind == FRAME_REPLY)
+        return take_reply(stream);
+    if ((header->kind != FRAME_READ && header->kind != FRAME_WRITE) || !access_has_ranges(header) ||
+        stream->owed > STREAM_FLIGHT_LIMIT)
+        return false;
+    expect(stream, INPUT_RANGES, stream->head.ranges, header->count * sizeof(frame_range), NULL);
+    return true;
+}
+
+/* A peer on this machine ends the link too, whose socket may still hold its last notifications. */
+static void break_down(stream *stream, ssize_t result) {
+    stream->broken = true;
+    if (!stream->peer->local || (result && result != -ECONNRESET && result != -EPIPE))
+        link_abandon(stream->peer, link_failure(result));
+}
+
+bool stream_take_turn(carpool_engine *engine, stream *stream) {
+    if (stream->broken || stream->peer->end_reason)
+        return false;
+    begin_sending(stream);
+    bool sends = stream->sending && stream->writable, receives = stream->readable;
+    ssize_t sent = -EAGAIN, received = -EAGAIN;
+    if (!sends && !receives)
+        return false;
+    engine_release(engine);
+    pthread_mutex_lock(&stream->lock);
+    uint64_t awaited = stream->in.left;
+    if (stream->peer && sends)
+        sent = flow_send(&stream->out, stream->fd);
+    if (stream->peer && receives)
+        received = flow_receive(&stream->in, stream->fd);
+    bool heard = stream->in.left != awaited;
+    pthread_mutex_unlock(&stream->lock);
+    engine_lock(engine);
+    if (!stream->peer)
+        return true;
+    stream->peer->arrivals += heard;
+    stream->writable &= !sends || sent != -EAGAIN;
+    stream->readable &= received != -EAGAIN;
+    if (sent > 0)
+        end_sending(stream);
+    if (received > 0 && !take_input(stream))
+        link_abandon(stream->peer, "it broke the protocol");
+    if ((sent <= 0 && sent != -EAGAIN) || (received <= 0 && received != -EAGAIN))
+        break_down(stream, sent <= 0 && sent != -EAGAIN ? sent : received);
+    return stream->readable ||
+           (stream->writable && (stream->sending || !STAILQ_EMPTY(&stream->output)));
+}

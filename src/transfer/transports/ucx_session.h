@@ -1,0 +1,59 @@
+/* Between the files of the ucx transport. Unless they say otherwise, these run on its thread. */
+#pragma once
+
+#include "transfer/request.h"
+#include "transfer/transports/ucx.h"
+#include "transfer/transports/ucx_plugin.h"
+
+typedef struct ucx_hub {
+    poller poller;
+    TAILQ_HEAD(, carpool_peer) ready;
+} ucx_hub;
+
+typedef struct ucx_session {
+    const ucx_plugin *plugin;
+    ucx_context *context;
+    ucx_worker *worker;
+    ucx_bytes address;
+    int fd;
+    instant busy_at;
+    STAILQ_HEAD(, ucx_flight) flights;
+    uint64_t flight_bytes;
+    unsigned flight_count;
+} ucx_session;
+
+/* A region as one of the two contexts has it. */
+typedef struct ucx_exposure {
+    const ucx_plugin *plugin;
+    ucx_memory *memory; /* NULL if UCX cannot reach it */
+    ucx_bytes key;
+    char problem[128];
+} ucx_exposure;
+
+/* A remote's attachment. */
+typedef struct ucx_remote {
+    bool arrived, done;
+    int status;
+    char reason[160];
+    uint64_t address;
+    ucx_key *key; /* valid while the link has its session */
+    size_t address_size;
+    char *body; /* of the FRAME_KEY, until it is unpacked */
+} ucx_remote;
+
+/* Loads the plugin, and gives the process's context. Needs no lock. */
+int ucx_load(bool software, const ucx_plugin **plugin, ucx_context **context);
+
+/* These release the lock, after which the link may have ended. The second needs a session, and
+ * gives NULL if there is no memory. */
+int ucx_open_session(carpool_peer *peer);
+const ucx_exposure *ucx_expose(carpool_peer *peer, carpool_region *region);
+
+/* Gives or unpacks one key. False if none is left. It may release the lock. */
+bool ucx_serve_key(carpool_peer *peer);
+
+/* Lands and posts what it can, and gives whether it did. It may release the lock. */
+bool ucx_serve_flights(carpool_peer *peer);
+
+/* Any thread may, once the worker is closed. */
+void ucx_drop_flights(ucx_session *session);
