@@ -64,7 +64,8 @@ static const subcommand subcommands[] = {
      "  --timeout SECONDS   how long to wait for room and for the copying (default: 60)\n"},
     {"bench", command_bench, "jdo", 0, INT_MAX, "[SUITE...] [--device D] [--model M]... [--json]",
      "measure this machine, beside its limits",
-     "  Suites: blocks, small, attach, load, alloc, sleep, scale (the default is all of those), "
+     "  Suites: blocks, small, tcp, attach, load, alloc, sleep, scale (the default is all of "
+     "those), "
      "and\n"
      "  switch, which needs PyTorch and transformers. They need 6 GiB of memory and 2 GiB of "
      "disk.\n"

@@ -28,7 +28,8 @@ def test_a_request_ends_when_its_target_stops_and_dies(pair, verb):
         stalled.wait()
     orphaned = post(ENDLESS, deadline=None)
     pair.far.kill()
-    with pytest.raises(ConnectionError, match="died"):
+    # Only ending the connection takes the stalled request back from UCX.
+    with pytest.raises(ConnectionError, match="UCX" if pair.theirs.transport == "ucx" else "died"):
         orphaned.wait(30)
     for call in (lambda: post([(0, 0, 8)]).wait(), lambda: pair.peer.region("kv")):
         with pytest.raises(ConnectionError):
@@ -276,6 +277,7 @@ if os.fork() == 0:
         peer.write(*ends, [(0, 0, 8)])
     except ValueError:
         engine.close()
+        forced = "tcp" if forced == "ucx" else forced  # UCX does not survive a fork
         engine, peer, ends, request = begin()
         request.cancel()
         peer.notify(b"from the child").wait()

@@ -227,6 +227,7 @@ def test_deregistering_ends_our_own_requests(pair):
 
 
 def test_a_hundred_thousand_transfers_keep_fds_flat(pair):
+    pair.write([(0, 0, SIZE)]).wait()
     before = fd_count(), fd_count(pair.far.pid)
     for _ in range(100):
         for request in [pair.write([(0, 0, 8)]) for _ in range(1000)]:

@@ -14,9 +14,9 @@
 static const struct {
     const char *name;
     suite *run;
-} suites[] = {{"blocks", suite_blocks}, {"small", suite_small},  {"attach", suite_attach},
-              {"load", suite_load},     {"alloc", suite_alloc},  {"sleep", suite_sleep},
-              {"scale", suite_scale},   {"switch", suite_switch}};
+} suites[] = {{"blocks", suite_blocks}, {"small", suite_small}, {"tcp", suite_tcp},
+              {"attach", suite_attach}, {"load", suite_load},   {"alloc", suite_alloc},
+              {"sleep", suite_sleep},   {"scale", suite_scale}, {"switch", suite_switch}};
 
 static uint64_t pattern_word(uint64_t index) {
     return (index + 1) * 0x9e3779b97f4a7c15;

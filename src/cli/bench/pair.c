@@ -2,24 +2,11 @@
 
 #include "base/text.h"
 
+#include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
-
-enum task {
-    TASK_NOTHING,
-    TASK_FILL,
-    TASK_VERIFY,
-};
-
-static int verify(const char *memory, const uint64_t *to_ids, const uint64_t *from_ids) {
-    for (size_t i = 0; i < BLOCKS_MOVED; i++)
-        if (!pattern_holds(memory + to_ids[i] * BLOCK_SIZE, BLOCK_SIZE,
-                           from_ids[i] * BLOCK_SIZE / 8))
-            return fail(EIO, "block %zu arrived damaged", i);
-    return 0;
-}
 
 static int set_up_child(pair *pair) {
     int status = pair->pooled
@@ -29,8 +16,9 @@ static int set_up_child(pair *pair) {
         pair->memory = carpool_segment_address(pair->segment);
         status = carpool_segment_publish(pair->segment, true);
     }
+    carpool_engine_options listening = {sizeof listening, .listen = "127.0.0.1:0"};
     if (status == 0)
-        status = carpool_engine_create(NULL, &pair->engine);
+        status = carpool_engine_create(pair->transport ? &listening : NULL, &pair->engine);
     carpool_region_options options = {sizeof options, .name = "blocks",
                                       .access = CARPOOL_READ_WRITE};
     if (status == 0)
@@ -43,28 +31,37 @@ static int set_up_child(pair *pair) {
     return status;
 }
 
-/* Answers each order with a status, until the parent goes. */
+/* Answers each errand with a status, until the parent goes. */
 static _Noreturn void serve_as_child(pair *pair) {
-    int status = set_up_child(pair), order = 0;
-    while (recv(pair->socket, &order, sizeof order, 0) > 0) {
-        if (status == 0 && order == TASK_FILL)
-            pattern_fill(pair->memory, REGION_SIZE, 0);
-        if (status == 0 && order == TASK_VERIFY)
-            status = verify(pair->memory, pair->plan->remote_ids, pair->plan->local_ids);
-        error_save(&pair->plan->error);
+    int status = set_up_child(pair);
+    while (recv(pair->socket, &(char){0}, 1, 0) > 0) {
+        if (status == 0 && pair->plan->errand)
+            status = pair->plan->errand(pair);
+        if (status < 0)
+            error_save(&pair->plan->error);
         send(pair->socket, &status, sizeof status, MSG_NOSIGNAL);
     }
     _exit(0);
 }
 
-static int give_order(const pair *pair, int order) {
+int pair_begin_errand(const pair *pair, int (*errand)(const struct pair *)) {
+    pair->plan->errand = errand;
+    return send(pair->socket, "", 1, MSG_NOSIGNAL) < 0 ? fail(ECHILD, "the second process has died")
+                                                       : 0;
+}
+
+int pair_end_errand(const pair *pair) {
     int status = 0;
-    if (send(pair->socket, &order, sizeof order, MSG_NOSIGNAL) < 0 ||
-        recv(pair->socket, &status, sizeof status, 0) <= 0)
+    if (recv(pair->socket, &status, sizeof status, 0) <= 0)
         return fail(ECHILD, "the second process has died");
     if (status < 0)
         error_restore(&pair->plan->error);
     return status;
+}
+
+static int run_in_child(const pair *pair, int (*errand)(const struct pair *)) {
+    int status = pair_begin_errand(pair, errand);
+    return status < 0 ? status : pair_end_errand(pair);
 }
 
 static int start_child(pair *pair) {
@@ -81,7 +78,7 @@ static int start_child(pair *pair) {
     close(ends[pair->child != 0]);
     if (pair->child == 0)
         serve_as_child(pair);
-    return status < 0 ? status : give_order(pair, TASK_NOTHING);
+    return status < 0 ? status : run_in_child(pair, NULL);
 }
 
 static int take_pool_memory(pair *pair) {
@@ -96,8 +93,10 @@ static int take_pool_memory(pair *pair) {
     return status;
 }
 
-int pair_open(pair *pair, bool pooled) {
-    *pair = (struct pair){.pooled = pooled, .socket = -1};
+int pair_open(pair *pair, bool pooled, const char *transport, void *context) {
+    carpool_peer_options forced = {sizeof forced, .transport = transport};
+    *pair =
+        (struct pair){.pooled = pooled, .transport = transport, .context = context, .socket = -1};
     int status = start_child(pair);
     if (status == 0)
         status = pooled ? take_pool_memory(pair) : ordinary_map(REGION_SIZE, &pair->memory);
@@ -107,7 +106,8 @@ int pair_open(pair *pair, bool pooled) {
         status =
             carpool_region_register(pair->engine, pair->memory, REGION_SIZE, NULL, &pair->region);
     if (status == 0)
-        status = carpool_peer_connect(pair->engine, pair->plan->engine_address, NULL, &pair->peer);
+        status =
+            carpool_peer_connect(pair->engine, pair->plan->engine_address, &forced, &pair->peer);
     return status < 0 ? status : carpool_remote_open(pair->peer, "blocks", 0, &pair->remote);
 }
 
@@ -128,14 +128,63 @@ void pair_close(pair *pair) {
         munmap(pair->plan, sizeof *pair->plan);
 }
 
-int pair_fill_source(const pair *pair, bool write) {
-    if (!write)
-        return give_order(pair, TASK_FILL);
+static int fill(const pair *pair) {
     pattern_fill(pair->memory, REGION_SIZE, 0);
     return 0;
 }
 
-int pair_verify(const pair *pair, bool write) {
-    return write ? give_order(pair, TASK_VERIFY)
-                 : verify(pair->memory, pair->plan->local_ids, pair->plan->remote_ids);
+int pair_begin_work(const pair *pair, bool write, uint64_t block_size, uint64_t count) {
+    pair->plan->write = write;
+    pair->plan->block_size = block_size;
+    pair->plan->count = count;
+    return write ? fill(pair) : run_in_child(pair, fill);
+}
+
+static void shuffle(uint64_t *ids, uint64_t count) {
+    for (uint64_t i = 0; i < count; i++) {
+        uint64_t other = (uint64_t)random() % (i + 1);
+        ids[i] = ids[other];
+        ids[other] = i;
+    }
+}
+
+int pair_plan_blocks(void *context) {
+    plan *plan = ((const pair *)context)->plan;
+    shuffle(plan->local_ids, REGION_SIZE / plan->block_size);
+    shuffle(plan->remote_ids, REGION_SIZE / plan->block_size);
+    return 0;
+}
+
+int request_finish(int status, carpool_request *request) {
+    if (status == 0)
+        status = carpool_request_wait(request, CARPOOL_FOREVER);
+    carpool_request_close(request);
+    return status;
+}
+
+int pair_move_blocks(void *context) {
+    const pair *pair = context;
+    const plan *plan = pair->plan;
+    carpool_layer layer = {
+        .local = pair->region, .remote = pair->remote, .block_size = plan->block_size};
+    carpool_request *request = NULL;
+    int status = (plan->write ? carpool_peer_write_blocks : carpool_peer_read_blocks)(
+        pair->peer, &layer, 1, plan->local_ids, plan->remote_ids, plan->count, NULL, &request);
+    return request_finish(status, request);
+}
+
+static int verify(const pair *pair) {
+    const plan *plan = pair->plan;
+    const uint64_t *to = plan->write ? plan->remote_ids : plan->local_ids;
+    const uint64_t *from = plan->write ? plan->local_ids : plan->remote_ids;
+    for (size_t i = 0; i < plan->count; i++)
+        if (!pattern_holds(pair->memory + to[i] * plan->block_size, plan->block_size,
+                           from[i] * plan->block_size / 8))
+            return fail(EIO, "block %zu arrived damaged", i);
+    return 0;
+}
+
+int pair_verify_blocks(void *context) {
+    const pair *pair = context;
+    return pair->plan->write ? run_in_child(pair, verify) : verify(pair);
 }

@@ -3,21 +3,27 @@
 
 #include "cli/bench/bench.h"
 
-#define BLOCK_SIZE (16 * KIB)
-#define BLOCKS_MOVED 8192
-#define BLOCKS_HELD ((uint64_t)3 * BLOCKS_MOVED)
-#define REGION_SIZE (BLOCKS_HELD * BLOCK_SIZE)
+#define REGION_SIZE (384 * MIB)
+#define SMALLEST_BLOCK KIB
+#define MOST_BLOCKS (REGION_SIZE / SMALLEST_BLOCK)
+
+struct pair;
 
 /* In memory that both processes see. */
 typedef struct plan {
     char engine_address[64];
     char *child_memory;
-    uint64_t local_ids[BLOCKS_HELD], remote_ids[BLOCKS_HELD];
+    uint64_t block_size, count;
+    uint64_t local_ids[MOST_BLOCKS], remote_ids[MOST_BLOCKS];
+    bool write;
+    int (*errand)(const struct pair *); /* for the child */
     saved_error error;
 } plan;
 
 typedef struct pair {
     bool pooled;
+    const char *transport; /* to force, over the loopback; or NULL */
+    void *context;         /* the child has a copy of it as it was at the start */
     plan *plan;
     pid_t child;
     int socket;
@@ -31,11 +37,22 @@ typedef struct pair {
 } pair;
 
 /* Close it even after a failure. */
-int pair_open(pair *pair, bool pooled);
+int pair_open(pair *pair, bool pooled, const char *transport, void *context);
 void pair_close(pair *pair);
 
-/* Fills the side that a transfer takes from. */
-int pair_fill_source(const pair *pair, bool write);
+/* Sets the plan's work, and fills the side that it takes from. */
+int pair_begin_work(const pair *pair, bool write, uint64_t block_size, uint64_t count);
 
-/* Has the process that received the planned blocks check each word of them. */
-int pair_verify(const pair *pair, bool write);
+/* For a trial whose context begins with a pair. Each run has new blocks: so they are cold, and what
+ * an earlier run left cannot pass for this one's. The process that received them checks each word.
+ */
+int pair_plan_blocks(void *context);
+int pair_move_blocks(void *context);
+int pair_verify_blocks(void *context);
+
+/* Has the child run a function, and then gives its result. */
+int pair_begin_errand(const pair *pair, int (*errand)(const struct pair *));
+int pair_end_errand(const pair *pair);
+
+/* Waits for a request, if `status` says that it was posted, and closes it. */
+int request_finish(int status, carpool_request *request);

@@ -9,6 +9,8 @@
 #include <string.h>
 #include <sys/uio.h>
 
+#define BLOCK_SIZE (16 * KIB)
+#define BLOCKS_MOVED 8192
 #define BLOCKS_PER_STEP 32
 #define SMALL_WRITES 200000
 
@@ -17,46 +19,6 @@ typedef struct job {
     bool write;
     uint64_t counter;
 } job;
-
-static void shuffle(uint64_t *ids) {
-    for (uint64_t i = 0; i < BLOCKS_HELD; i++) {
-        uint64_t other = (uint64_t)random() % (i + 1);
-        ids[i] = ids[other];
-        ids[other] = i;
-    }
-}
-
-/* New blocks each run: so they are cold, and what an earlier run left cannot pass for this one's.
- */
-static int plan_blocks(void *context) {
-    const job *job = context;
-    shuffle(job->pair.plan->local_ids);
-    shuffle(job->pair.plan->remote_ids);
-    return 0;
-}
-
-static int verify_blocks(void *context) {
-    const job *job = context;
-    return pair_verify(&job->pair, job->write);
-}
-
-static int finish(int status, carpool_request *request) {
-    if (status == 0)
-        status = carpool_request_wait(request, CARPOOL_FOREVER);
-    carpool_request_close(request);
-    return status;
-}
-
-static int blocks_by_carpool(void *context) {
-    const job *job = context;
-    const pair *pair = &job->pair;
-    carpool_layer layer = {.local = pair->region, .remote = pair->remote, .block_size = BLOCK_SIZE};
-    carpool_request *request = NULL;
-    int status = (job->write ? carpool_peer_write_blocks : carpool_peer_read_blocks)(
-        pair->peer, &layer, 1, pair->plan->local_ids, pair->plan->remote_ids, BLOCKS_MOVED, NULL,
-        &request);
-    return finish(status, request);
-}
 
 static int bare_step(void *context, size_t step) {
     const job *job = context;
@@ -99,11 +61,11 @@ static int try_blocks(job *job, json_t *rows) {
                    .rounds = 21,
                    .helper = job->pair.child,
                    .context = job,
-                   .prepare = plan_blocks,
-                   .verify = verify_blocks,
-                   .contenders = {{ours, blocks_by_carpool, NULL},
+                   .prepare = pair_plan_blocks,
+                   .verify = pair_verify_blocks,
+                   .contenders = {{ours, pair_move_blocks, NULL},
                                   {possible ? bare : NULL, blocks_bare, NULL}}};
-    int status = pair_fill_source(&job->pair, job->write);
+    int status = pair_begin_work(&job->pair, job->write, BLOCK_SIZE, BLOCKS_MOVED);
     return status < 0 ? status : trial_run(&trial, rows);
 }
 
@@ -112,7 +74,7 @@ int suite_blocks(const arguments *arguments, json_t *rows) {
     int status = 0;
     for (int pooled = 1; pooled >= 0 && status == 0; pooled--) {
         job job;
-        status = pair_open(&job.pair, pooled);
+        status = pair_open(&job.pair, pooled, NULL, NULL);
         for (int write = 1; write >= 0 && status == 0; write--) {
             job.write = write;
             status = try_blocks(&job, rows);
@@ -131,7 +93,7 @@ static int small_by_carpool(void *context) {
         *(uint64_t *)pair->memory = ++job->counter;
         status = carpool_peer_write(pair->peer, pair->region, pair->remote,
                                     &(carpool_span){.length = 8}, 1, NULL, &request);
-        status = finish(status, request);
+        status = request_finish(status, request);
     }
     return status;
 }
@@ -161,7 +123,7 @@ int suite_small(const arguments *arguments, json_t *rows) {
         .context = &job,
         .verify = verify_small,
         .contenders = {{ours, small_by_carpool, NULL}, {"bare store and fence", small_bare, NULL}}};
-    int status = pair_open(&job.pair, true);
+    int status = pair_open(&job.pair, true, NULL, NULL);
     if (status == 0) {
         text_format(ours, sizeof ours, "carpool (%s)", carpool_remote_transport(job.pair.remote));
         trial.helper = job.pair.child;

@@ -107,6 +107,16 @@ void ucx_conceal(carpool_region *region) {
     }
 }
 
+/* Gives whether it has just ended. */
+static bool follow_greeting(ucx_session *session, const char *failure) {
+    if (!session->greeting || (!failure && !session->plugin->finish(session->greeting)))
+        return false;
+    session->greeting = NULL;
+    session->connected = !failure;
+    session->unreachable = failure;
+    return true;
+}
+
 /* Gives whether the link should have another turn. */
 static bool take_turn(carpool_peer *peer) {
     if (peer->ucx_has_keys && !peer->end_reason) {
@@ -117,7 +127,8 @@ static bool take_turn(carpool_peer *peer) {
         return peer->ucx_has_keys && !peer->end_reason;
     const char *failure = NULL;
     bool busy = peer->ucx->plugin->progress(peer->ucx->worker, &failure);
-    if (failure) {
+    peer->ucx_has_keys |= follow_greeting(peer->ucx, failure);
+    if (failure && peer->ucx->connected) {
         link_receive(peer); /* what it sent before it went */
         link_abandon(peer, "it has closed the connection or died, or UCX cannot reach it");
         return false;

@@ -138,19 +138,29 @@ static void unpack_key(carpool_peer *peer, carpool_remote *remote) {
             conclude(remote, -ENOTSUP, carpool_error());
         return;
     }
+    ucx_session *session = peer->ucx;
     ucx_remote *own = remote->ucx;
-    const char *problem = peer->ucx->plugin->unpack(peer->ucx->worker, own->body,
-                                                    own->body + own->address_size, &own->key);
+    const char *problem = session->unreachable;
+    if (!problem && !own->key)
+        problem = session->plugin->unpack(session->worker, own->body, own->body + own->address_size,
+                                          &own->key);
+    if (!problem && !session->connected) {
+        session->greeting =
+            session->plugin->post(session->worker, &(ucx_transfer){.write = true, .key = own->key});
+        problem = session->greeting ? NULL : "the process is out of memory";
+    }
     char text[128];
     text_format(text, sizeof text, "UCX cannot reach it: %s", problem ? problem : "");
-    conclude(remote, problem ? -ENOTSUP : 0, text);
+    if (problem || session->connected)
+        conclude(remote, problem ? -ENOTSUP : 0, text);
 }
 
 bool ucx_serve_key(carpool_peer *peer) {
     grant *grant = LIST_FIRST(&peer->grant_list);
     while (grant && !grant->asks_key)
         grant = LIST_NEXT(grant, peer_link);
-    carpool_remote *remote = LIST_FIRST(&peer->remote_list);
+    carpool_remote *remote =
+        peer->ucx && peer->ucx->greeting ? NULL : LIST_FIRST(&peer->remote_list);
     while (remote && !(remote->ucx && remote->ucx->arrived && !remote->ucx->done))
         remote = LIST_NEXT(remote, link);
     if (grant)

@@ -17,6 +17,11 @@ typedef struct ucx_session {
     ucx_bytes address;
     int fd;
     instant busy_at;
+    /* A remote opens only once UCX has connected. So a peer that it cannot reach gets tcp, and no
+     * link is closed half-way through, which makes UCX 1.13 abort at the other end. */
+    ucx_batch *greeting;
+    bool connected;
+    const char *unreachable; /* why */
     STAILQ_HEAD(, ucx_flight) flights;
     uint64_t flight_bytes;
     unsigned flight_count;
