@@ -28,7 +28,7 @@ endif()
 
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-add_compile_options(-Wall -Wextra -Wstrict-prototypes -fno-semantic-interposition)
+add_compile_options(-Wall -Wextra -Wstrict-prototypes -fno-semantic-interposition -fno-plt)
 add_compile_definitions(_GNU_SOURCE CARPOOL_VERSION="${PROJECT_VERSION}")
 include_directories(include src)
 if(CARPOOL_DEVELOPER)
@@ -70,6 +70,13 @@ target_link_options(carpool PRIVATE LINKER:-z,nodelete
                     LINKER:--version-script=${PROJECT_SOURCE_DIR}/packaging/libcarpool.map)
 set_target_properties(carpool PROPERTIES
                       SOVERSION 1 LINK_DEPENDS ${PROJECT_SOURCE_DIR}/packaging/libcarpool.map)
+
+# A small request passes through many short functions, which this inlines across files.
+if(CMAKE_C_COMPILER_ID STREQUAL GNU AND NOT CARPOOL_DEVELOPER)
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT whole_program)
+  set_target_properties(carpool carpool_base PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${whole_program})
+endif()
 
 # Loaded when needed, so that a machine without UCX can still run the rest.
 pkg_check_modules(ucx IMPORTED_TARGET ucx>=1.13)

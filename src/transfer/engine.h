@@ -15,6 +15,7 @@
 #include <carpool.h>
 
 #define CLOSE_TIMEOUT 5.0
+#define POLLS_PER_CLOCK 8
 
 typedef TAILQ_HEAD(request_queue, carpool_request) request_queue;
 
@@ -120,7 +121,7 @@ void engine_note(carpool_engine *engine, task *task, void (*run)(struct task *))
  * thread that polls, and lets others have the lock and the processor. */
 int engine_wait(carpool_engine *engine, bell *bell, instant deadline);
 int engine_backoff(carpool_engine *engine, unsigned *round, instant deadline);
-void engine_pause(carpool_engine *engine, unsigned round);
+void engine_pause(carpool_engine *engine);
 
 /* Runs a function on a new thread, with the lock and a reference. Shutting down waits for it if it
  * is `joined`; so then it must return once the engine is closed. */

@@ -149,10 +149,14 @@ int link_surrender(carpool_peer *peer) {
     return fd;
 }
 
+/* Even a watch for no event slows the delivery of each packet, so that is removed. */
 void link_watch(carpool_peer *peer) {
-    if (peer->state != LINK_ENDED)
-        progress_watch(peer->engine, EPOLL_CTL_MOD, &peer->socket,
-                       (peer->leased ? 0 : EPOLLIN) | (peer->watching_output ? EPOLLOUT : 0));
+    uint32_t events = (peer->leased ? 0 : EPOLLIN) | (peer->watching_output ? EPOLLOUT : 0);
+    events = peer->state == LINK_ENDED ? EPOLLRDHUP : events;
+    int operation = !events ? EPOLL_CTL_DEL : peer->unwatched ? EPOLL_CTL_ADD : EPOLL_CTL_MOD;
+    peer->unwatched = !events;
+    if (!progress_watch(peer->engine, operation, &peer->socket, events) && events)
+        link_abandon(peer, "this process cannot watch its socket");
 }
 
 void link_close_if_drained(carpool_peer *peer) {
@@ -180,7 +184,7 @@ void link_end(carpool_peer *peer, const char *reason) {
     flights_discard(peer);
     link_discard_frames(peer);
     shutdown(peer->socket.fd, SHUT_WR);
-    progress_watch(peer->engine, EPOLL_CTL_MOD, &peer->socket, EPOLLRDHUP);
+    link_watch(peer);
     link_close_if_drained(peer);
 }
 

@@ -52,7 +52,7 @@ struct carpool_peer {
 
     watch socket;
     watch process; /* a pidfd, if there is one */
-    bool watching_output;
+    bool watching_output, unwatched;
     bool send_failed;
     bool paced_queued;
     STAILQ_HEAD(, frame) output;
@@ -150,6 +150,7 @@ void link_discard_frames(carpool_peer *peer);
 /* Has heartbeats watch the link for as long as it is waited for. */
 void link_expect(carpool_peer *peer);
 
+void link_set_leased(carpool_peer *peer, bool leased);
 void link_end_lease(carpool_peer *peer);
 void links_end_leases(carpool_engine *engine);
 

@@ -6,7 +6,8 @@
 #include <sodium.h>
 #include <stdlib.h>
 
-#define POLLS_PER_YIELD 4
+#define POLLS_PER_YIELD 48
+#define CROWDED_YIELD (3 * MICROSECOND)
 #define MOST_YIELDS 64
 
 void engine_lock(carpool_engine *engine) {
@@ -80,10 +81,16 @@ int engine_backoff(carpool_engine *engine, unsigned *round, instant deadline) {
     return status;
 }
 
-void engine_pause(carpool_engine *engine, unsigned round) {
+/* A yield adds to latency, and is needed only if another thread wants this processor. That shows in
+ * how long the last one took. */
+void engine_pause(carpool_engine *engine) {
+    static _Thread_local unsigned polls_left;
     engine_release(engine);
-    if (round % POLLS_PER_YIELD == POLLS_PER_YIELD - 1)
+    if (polls_left-- == 0) {
+        instant began = clock_now();
         sched_yield();
+        polls_left = clock_now() - began > CROWDED_YIELD ? 0 : POLLS_PER_YIELD;
+    }
     for (int i = 0;
          i < MOST_YIELDS && atomic_load_explicit(&engine->contenders, memory_order_relaxed); i++)
         sched_yield();

@@ -32,7 +32,9 @@ int carpool_request_wait(carpool_request *request, double timeout) {
         if (status < 0)
             return status == -ETIMEDOUT ? fail(ETIMEDOUT, "the request is still running") : status;
     }
-    return request->status ? fail(-request->status, "%s", request->error) : 0;
+    return request->status ? fail(-request->status, "%s",
+                                  request->error ? request->error : "the request failed")
+                           : 0;
 }
 
 bool carpool_request_done(carpool_request *request) {

@@ -11,7 +11,7 @@
 #define RUN 4 /* waits, each within a lease's time of the last */
 #define QUIET (100 * MILLISECOND)
 
-static void set_leased(carpool_peer *peer, bool leased) {
+void link_set_leased(carpool_peer *peer, bool leased) {
     if (peer->leased == leased)
         return;
     peer->leased = leased;
@@ -21,7 +21,7 @@ static void set_leased(carpool_peer *peer, bool leased) {
 
 void link_end_lease(carpool_peer *peer) {
     peer->polled_run = 0;
-    set_leased(peer, false);
+    link_set_leased(peer, false);
 }
 
 void links_end_leases(carpool_engine *engine) {
@@ -33,9 +33,9 @@ void links_end_leases(carpool_engine *engine) {
 instant review_leases(carpool_engine *engine, instant now) {
     carpool_peer *each = NULL;
     LIST_FOREACH(each, &engine->peers, link)
-        if (each->leased && now - each->polled_at > LEASE / 2)
+        if (each->leased && each != engine->served && now - each->polled_at > LEASE / 4)
             link_end_lease(each);
-    return engine->leases ? now + LEASE / 2 : NEVER;
+    return engine->leases ? now + LEASE : NEVER;
 }
 
 static void consider_lease(carpool_peer *peer, instant now) {
@@ -44,7 +44,7 @@ static void consider_lease(carpool_peer *peer, instant now) {
     peer->asked = false;
     peer->polled_run = now - peer->polled_at < LEASE ? MIN(peer->polled_run + 1, RUN) : 0;
     peer->polled_at = now;
-    set_leased(peer, peer->polled_run == RUN && !peer->local && now - peer->asked_at > QUIET);
+    link_set_leased(peer, peer->polled_run == RUN && !peer->local && now - peer->asked_at > QUIET);
     if (peer->leased)
         progress_plan(peer->engine, TIMER_LEASES, now + LEASE);
 }
@@ -59,11 +59,11 @@ void request_poll(carpool_request *request, instant deadline) {
         link_receive(request->peer);
         if (request_has_ended(request))
             break;
-        if (clock_now() >= until) {
+        if (round % POLLS_PER_CLOCK == 0 && clock_now() >= until) {
             link_end_lease(request->peer);
             break;
         }
-        engine_pause(engine, round);
+        engine_pause(engine);
     }
     engine_release(engine);
 }

@@ -13,7 +13,8 @@
 #define CROWDED_HANDSHAKE_LIMIT SECOND
 #define ACCEPT_PAUSE (10 * MILLISECOND)
 #define LINGER (100 * MICROSECOND)
-#define POLLS_PER_ROUND 16
+#define POLLS_PER_ROUND 32
+#define LEASE_RUN 4
 
 bool progress_watch(carpool_engine *engine, int operation, watch *watch, uint32_t events) {
     struct epoll_event event = {.events = events, .data.ptr = watch};
@@ -104,25 +105,34 @@ static instant run_timers(carpool_engine *engine, instant now) {
     return next;
 }
 
-/* One small access is often followed by another, and waking for it would double its latency. */
+/* One small access is often followed by another, and waking for it would double its latency. A link
+ * that keeps them coming is leased; see polling.c. */
 static void linger(carpool_engine *engine) {
     instant busy_at = clock_now();
-    for (unsigned polls = 1, idle = 0; engine->served; polls++) {
-        engine_pause(engine, idle++);
+    const carpool_peer *last = NULL;
+    bool active = false;
+    for (unsigned polls = 1, run = 0; engine->served; polls++) {
         carpool_peer *peer = engine->served;
-        bool busy = peer && link_receive(peer);
-        if (busy) {
-            engine_release(engine); /* the reply goes first */
-            engine_lock(engine);
-            idle = 0;
-        }
-        if (polls % POLLS_PER_ROUND == 0)
+        bool busy = link_receive(peer);
+        run = peer == last ? run + busy : 0;
+        if (run == LEASE_RUN && busy && !peer->local && !peer->end_reason)
+            link_set_leased(peer, true);
+        engine_pause(engine);
+        bool alone = engine->served && engine->served->leased &&
+                     !LIST_NEXT(LIST_FIRST(&engine->peers), link);
+        if (polls % (alone ? 8 * POLLS_PER_ROUND : POLLS_PER_ROUND) == 0)
             progress_run(engine);
-        instant now = clock_now();
-        run_timers(engine, now);
-        busy_at = busy || engine->served != peer ? now : busy_at;
-        if (now - busy_at > LINGER)
-            engine->served = NULL;
+        active |= busy || peer != last;
+        if (polls % POLLS_PER_CLOCK == 0) {
+            instant now = clock_now();
+            run_timers(engine, now);
+            busy_at = active ? now : busy_at;
+            active = false;
+            engine->served = now - busy_at > LINGER ? NULL : engine->served;
+        }
+        if (engine->served != peer)
+            links_end_leases(engine);
+        last = peer;
     }
 }
 

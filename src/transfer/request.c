@@ -28,6 +28,7 @@ void request_drop(carpool_request *request) {
     if (request->connected)
         link_drop_user(request->connected);
     request->engine->references--;
+    free(request->error);
     free(request);
 }
 
@@ -243,7 +244,8 @@ void request_fail(carpool_request *request, int code, const char *format, ...) {
     request->status = -code;
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(request->error, sizeof request->error, format, arguments);
+    if (vasprintf(&request->error, format, arguments) < 0)
+        request->error = NULL;
     va_end(arguments);
     if (request->bulk && request->flying)
         streams_let_go(request->peer);

@@ -30,7 +30,7 @@ struct carpool_request {
     bool polled;        /* its replies come on the link; it does not change once posted */
     bell bell;
     int status;
-    char error[256];
+    char *error;             /* NULL if there was no memory for it */
     uint64_t value;          /* what the atomic found */
     carpool_peer *connected; /* with a user's count */
     request_watcher *watchers;

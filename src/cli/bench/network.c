@@ -9,12 +9,11 @@
 
 #include <fcntl.h>
 #include <poll.h>
-#include <sched.h>
 #include <unistd.h>
 
 #define STEP_BYTES MIB
 #define STEP_PARTS 1024
-#define SMALL_READS 5000
+#define SMALL_READS 2000
 
 typedef struct job {
     pair pair; /* first; see pair.h */
@@ -132,10 +131,8 @@ static int small_by_carpool(void *context) {
 
 static bool receive_word(int fd, void *word, bool spin) {
     ssize_t received = 0;
-    for (unsigned polls = 1;
-         (received = recv(fd, word, 8, spin ? MSG_DONTWAIT : 0)) < 0 && errno == EAGAIN; polls++)
-        if (polls % 1024 == 0) /* there may be only one processor */
-            sched_yield();
+    while ((received = recv(fd, word, 8, spin ? MSG_DONTWAIT : 0)) < 0 && errno == EAGAIN)
+        continue;
     return received == 8;
 }
 
@@ -181,15 +178,16 @@ static int verify_small(void *context) {
 }
 
 static int try_small(job *job, json_t *rows) {
-    trial trial = {.work = "read 8 bytes over TCP",
-                   .repeats = SMALL_READS,
-                   .rounds = 15,
-                   .helper = job->pair.child,
-                   .context = job,
-                   .verify = verify_small,
-                   .contenders = {{"carpool", small_by_carpool, NULL},
-                                  {"bare socket, spinning", small_spinning, NULL},
-                                  {"bare socket, blocking", small_blocking, NULL}}};
+    trial trial = {
+        .work = "read 8 bytes over TCP",
+        .repeats = SMALL_READS,
+        .rounds = 31,
+        .helper = job->pair.child,
+        .context = job,
+        .verify = verify_small,
+        .contenders = {{"carpool", small_by_carpool, NULL},
+                       {"bare socket, blocking", small_blocking, NULL},
+                       {job->count > 1 ? "bare socket, spinning" : NULL, small_spinning, NULL}}};
     int status = pair_begin_work(&job->pair, false, SMALLEST_BLOCK, 0);
     return status < 0 ? status : trial_run(&trial, rows);
 }

@@ -111,7 +111,7 @@ static bool frame_atomic_of(carpool_request *request, bool follows) {
 
 /* A signal need not wait for the reply if one frame held all the bytes. */
 bool tcp_frame_next(carpool_peer *peer) {
-    carpool_request *request = request_first_live(&peer->data_queue);
+    carpool_request *request = TAILQ_FIRST(&peer->data_queue);
     if (!request || !flight_has_room(peer))
         return false;
     bool untouched = request->left == request->size, copies = request_has_bytes_left(request);
@@ -131,7 +131,7 @@ bool on_reply(carpool_peer *peer, frame *frame) {
     if (!flight || (refusal && !flight->lane) ||
         frame->header.size != (flight->count && !refusal ? flight->size : 0))
         return false;
-    bool live = request_is_live(flight->request); /* else its regions may be gone */
+    bool live = !flight->request->status; /* else its regions may be gone */
     if (live && refusal)
         request_fail_refused(flight->request, flight->lane, refusal);
     if (live && !refusal && flight->lane && !flight->lane->local)

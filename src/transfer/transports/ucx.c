@@ -169,7 +169,7 @@ static void run(void *context) {
         if (take_turn(peer))
             ucx_attend(peer);
         link_drop_reference(peer);
-        engine_pause(engine, turn);
+        engine_pause(engine);
     }
     engine->ucx = NULL;
     poller_close(&hub->poller);
