@@ -96,7 +96,7 @@ target_link_libraries(carpool_loader PUBLIC carpool_base carpool PkgConfig::jans
 
 folder_sources(sources src/cli src/daemon)
 add_executable(carpool_command ${sources})
-target_link_libraries(carpool_command PRIVATE carpool_loader PkgConfig::event)
+target_link_libraries(carpool_command PRIVATE carpool_loader PkgConfig::event PkgConfig::sodium)
 set_target_properties(carpool_command PROPERTIES
                       OUTPUT_NAME carpool INSTALL_RPATH $ORIGIN/${lib_from_bin})
 

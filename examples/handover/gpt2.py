@@ -38,6 +38,7 @@ class Cache:
         shape = (config.layers, blocks, BLOCK_TOKENS, 2, config.width)
         self.buffer = carpool.alloc(4 * math.prod(shape))
         self.array = np.frombuffer(self.buffer, np.float32).reshape(shape)
+        self.layout = f"float32 {shape}".encode()
 
     def layers(self, region: carpool.Region | carpool.RemoteRegion) -> list[carpool.Blocks]:
         """One view for each layer, of this cache's region or a peer's with the same shape."""

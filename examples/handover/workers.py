@@ -5,10 +5,17 @@ import math
 import random
 import time
 from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from typing import Any, Protocol
 
 import carpool
 from gpt2 import BLOCK_TOKENS, Cache, Config, Model
+
+PATIENCE = 120  # seconds, for the other side's next step
+
+
+class Channel(Protocol):
+    def send(self, message: Any, /) -> None: ...
+    def recv(self) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -17,6 +24,15 @@ class Job:
     config: Config
     prompt: list[int]
     length: int  # with the new tokens
+
+
+def next_notification(
+    engine: carpool.TransferEngine, timeout: float | None
+) -> carpool.Notification:
+    """The two sides speak in turn, so there is never more than one."""
+    for notification in engine.notifications(timeout):
+        return notification
+    raise TimeoutError("the other side has gone quiet")
 
 
 class Worker:
@@ -38,25 +54,24 @@ class Worker:
         fields = {line.split(":")[0]: line.split()[1:] for line in reversed(lines[1:10])}
         return {name: int(fields[name][0]) * 1024 for name in ("Rss", "Pss")}
 
-    def report(self, parent: Connection, **results: object) -> None:
+    def report(self, parent: Channel, **results: object) -> None:
         parent.send({"attach_seconds": self.attach_seconds, **results})
         parent.recv()  # both workers have finished, and are still attached
         parent.send(self.weight_memory())
         parent.recv()
 
 
-def decode(job: Job, parent: Connection) -> None:
-    worker = Worker(job)
-    with carpool.TransferEngine() as engine:
-        engine.register(worker.cache.buffer, name="kv", access="rw")
-        parent.send((engine.address, worker.table))
-        (handed_over,) = engine.notifications(timeout=None)
+def decode(job: Job, parent: Channel, engine: carpool.TransferEngine | None = None) -> None:
+    worker, engine = Worker(job), engine or carpool.TransferEngine()
+    engine.register(worker.cache.buffer, name="kv", access="rw", metadata=worker.cache.layout)
+    parent.send((engine.address, worker.table))
+    handed_over = next_notification(engine, PATIENCE)
     tokens = [*job.prompt, json.loads(handed_over.data)["first_token"]]
     worker.model.extend(tokens, job.length, worker.cache, worker.table)
     worker.report(parent, tokens=tokens)
 
 
-def prefill(job: Job, parent: Connection) -> None:
+def prefill(job: Job, parent: Channel) -> None:
     worker = Worker(job)
     cache = worker.cache
     address, their_table = parent.recv()
@@ -64,6 +79,8 @@ def prefill(job: Job, parent: Connection) -> None:
         mine = cache.layers(engine.register(cache.buffer))
         peer = engine.connect(address)
         region = peer.region("kv")
+        if region.metadata != cache.layout:
+            raise SystemExit(f"demo: decode's cache is {region.metadata}, not {cache.layout}")
         theirs = cache.layers(region)
 
         first_token = worker.model.next_token(job.prompt, 0, cache, worker.table)

@@ -18,7 +18,7 @@ typedef struct arguments {
     char **words; /* what is not an option */
     int word_count;
     bool json, all, replace, force, detach, reserve;
-    const char *device, *mode, *idle_exit, *priority, *timeout;
+    const char *device, *mode, *idle_exit, *priority, *timeout, *listen;
     repeated pools, quotas, memories, models;
 } arguments;
 
@@ -27,6 +27,8 @@ int command_ls(const arguments *arguments);
 int command_ps(const arguments *arguments);
 int command_load(const arguments *arguments);
 int command_rm(const arguments *arguments);
+int command_export(const arguments *arguments);
+int command_pull(const arguments *arguments);
 int command_bench(const arguments *arguments);
 int command_daemon(const arguments *arguments);
 int command_stop(const arguments *arguments);
@@ -35,9 +37,16 @@ int command_sleep(const arguments *arguments);
 int command_wake(const arguments *arguments);
 
 int parse_seconds(const char *text, double *seconds);
+int parse_mode(const char *text, uint32_t *mode);
 int parse_priority(const char *text, int32_t *priority);
 /* Reads [USER@][DEVICE=]SIZE, where the size may be "none". */
 int parse_rule(const char *text, bool with_user, size_rule *rule);
+
+/* Waits for a request, if `status` says that it was posted, and closes it. */
+int request_finish(int status, carpool_request *request);
+
+/* Its name, place, size and version, with no end of line. */
+void print_segment(const carpool_segment *segment);
 
 /* Prints the thread's error. */
 void complain(void);

@@ -36,20 +36,29 @@ static const struct option options[] = {
     {"memory", required_argument, NULL, 'M'},
     {"timeout", required_argument, NULL, 't'},
     {"model", required_argument, NULL, 'o'},
+    {"listen", required_argument, NULL, 'l'},
     {0},
 };
+
+#define SEGMENT_OPTIONS                                                                            \
+    "  --device D     where to put it (default: host)\n"                                           \
+    "  --replace      swap it in for a segment of that name; users of the old one keep theirs\n"   \
+    "  --mode OCTAL   who may attach, as for a file (default: 600)\n"
 
 static const subcommand subcommands[] = {
     {"devices", command_devices, "j", 0, 0, "[--json]", "show each device's pool", ""},
     {"load", command_load, "drm", 2, 2, "NAME PATH [--device D] [--replace] [--mode OCTAL]",
-     "load a safetensors file, a model folder, or any file as bytes",
-     "  --device D     where to put it (default: host)\n"
-     "  --replace      swap it in for a segment of that name; users of the old one keep theirs\n"
-     "  --mode OCTAL   who may attach, as for a file (default: 600)\n"},
+     "load a safetensors file, a model folder, or any file as bytes", SEGMENT_OPTIONS},
     {"ls", command_ls, "ja", 0, 0, "[--all] [--json]", "list segments",
      "  --all          of every namespace\n"},
     {"rm", command_rm, "d", 1, INT_MAX, "NAME... [--device D]",
      "remove names; memory goes when its last user lets go", ""},
+    {"export", command_export, "ld", 1, INT_MAX, "NAME... --listen ADDRESS [--device D]",
+     "offer segments to other machines, until interrupted",
+     "  --listen ADDRESS   such as 0.0.0.0:7000; those who pull need the same CARPOOL_SECRET_FILE\n"
+     "  --device D         which, if a name is on several\n"},
+    {"pull", command_pull, "drm", 2, 2, "ADDRESS NAME [--device D] [--replace] [--mode OCTAL]",
+     "copy an exported segment into this machine's pool", SEGMENT_OPTIONS},
     {"ps", command_ps, "j", 0, 0, "[--json]", "list the processes that use the daemon", ""},
     {"set", command_set, "PM", 1, 1, "JOB|PID [--priority P] [--memory [DEVICE=]SIZE]...",
      "change a running job's priority or quota",
@@ -107,6 +116,7 @@ static int store(arguments *arguments, int letter) {
     arguments->device = letter == 'd' ? optarg : arguments->device;
     arguments->mode = letter == 'm' ? optarg : arguments->mode;
     arguments->idle_exit = letter == 'i' ? optarg : arguments->idle_exit;
+    arguments->listen = letter == 'l' ? optarg : arguments->listen;
     arguments->reserve |= letter == 'R';
     arguments->priority = letter == 'P' ? optarg : arguments->priority;
     arguments->timeout = letter == 't' ? optarg : arguments->timeout;
@@ -143,6 +153,8 @@ static int parse(const subcommand *subcommand, int count, char **words, argument
     arguments->word_count = count - optind;
     if (arguments->word_count < subcommand->least_words)
         return fail(EINVAL, "'%s' needs more arguments", subcommand->name);
+    if (subcommand->run == command_export && !arguments->listen)
+        return fail(EINVAL, "give --listen");
     if (subcommand->run == command_set && !arguments->priority && !arguments->memories.count)
         return fail(EINVAL, "give --priority or --memory");
     if (arguments->word_count > subcommand->most_words)

@@ -5,27 +5,21 @@
 #include "loader/loader.h"
 
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
 
-static int parse_mode(const char *text, uint32_t *mode) {
-    unsigned long value = strtoul(text, NULL, 8);
-    if (text[strspn(text, "01234567")] || value == 0 || value > 0777)
-        return fail(EINVAL, "\"%s\" is not a mode; write it in octal, like 644", text);
-    *mode = (uint32_t)value;
-    return 0;
-}
-
-static void report(const carpool_segment *segment, bool loaded, instant took) {
+void print_segment(const carpool_segment *segment) {
     const carpool_segment_info *info = carpool_segment_describe(segment);
     size_t tensors = 0;
     while (carpool_segment_tensor(segment, tensors))
         tensors++;
-    printf("%s \"%s\" on %s: %s", loaded ? "loaded" : "already loaded", info->name, info->device,
-           size_format(info->size).text);
+    printf("\"%s\" on %s: %s", info->name, info->device, size_format(info->size).text);
     if (tensors)
         printf(", %zu tensor%s", tensors, tensors == 1 ? "" : "s");
     printf(", version %llu", (unsigned long long)info->version);
+}
+
+static void report(const carpool_segment *segment, bool loaded, instant took) {
+    printf("%s ", loaded ? "loaded" : "already loaded");
+    print_segment(segment);
     if (loaded)
         printf(", in %.2f s\n", (double)took / SECOND);
     else

@@ -70,3 +70,11 @@ int parse_rule(const char *text, bool with_user, size_rule *rule) {
     }
     return status < 0 ? status : parse_size(equals ? equals + 1 : text, &rule->size);
 }
+
+int parse_mode(const char *text, uint32_t *mode) {
+    unsigned long value = strtoul(text, NULL, 8);
+    if (text[strspn(text, "01234567")] || value == 0 || value > 0777)
+        return fail(EINVAL, "\"%s\" is not a mode; write it in octal, like 644", text);
+    *mode = (uint32_t)value;
+    return 0;
+}

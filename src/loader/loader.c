@@ -4,19 +4,15 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "base/util.h"
-#include "base/wait.h"
 #include "formats/checkpoint.h"
+#include "loader/progress.h"
 #include "loader/source.h"
 
-#include <stdio.h>
 #include <string.h>
-#include <sys/ioctl.h>
-#include <unistd.h>
 
 typedef struct filling {
+    progress bar;
     const checkpoint *checkpoint;
-    _Atomic uint64_t done; /* relaxed: it is only shown */
-    instant began, drawn;
 } filling;
 
 /* The first run that ends after `offset`. */
@@ -51,40 +47,20 @@ static int read_piece(void *context, char *piece, uint64_t start, uint64_t end) 
             return fail_while(status, "%s", file->path);
     }
     memset(piece + (filled - start), 0, end - filled);
-    atomic_fetch_add_explicit(&job->done, end - start, memory_order_relaxed);
+    progress_add(&job->bar, end - start);
     return 0;
 }
 
-static void draw_progress(void *context) {
-    filling *job = context;
-    instant now = clock_now();
-    if (now - job->drawn < 50 * MILLISECOND)
-        return;
-    job->drawn = now;
-    uint64_t done = atomic_load_explicit(&job->done, memory_order_relaxed);
-    double part = MIN((double)done / (double)job->checkpoint->size, 1);
-    double rate = (double)done * SECOND / (double)MAX(now - job->began, 1);
-    char line[128] = "[";
-    for (int i = 0; i < 24; i++)
-        text_append(line, sizeof line, "%c", i < part * 24 ? '#' : '-');
-    text_append(line, sizeof line, "] %3.0f%% of %s, %s/s", part * 100,
-                size_format(job->checkpoint->size).text, size_format((uint64_t)rate).text);
-    struct winsize window = {0};
-    ioctl(STDERR_FILENO, TIOCGWINSZ, &window);
-    fprintf(stderr, "\r%.*s\033[K", window.ws_col ? window.ws_col - 1 : 79, line);
-}
-
 static int fill(carpool_segment *draft, const checkpoint *checkpoint, bool show_progress) {
-    filling job = {checkpoint, .began = clock_now()};
-    bool drawing = show_progress && checkpoint->size && isatty(STDERR_FILENO);
-    filler filler = {read_piece, drawing ? draw_progress : NULL, &job};
+    filling job = {.checkpoint = checkpoint};
+    progress_begin(&job.bar, checkpoint->size, show_progress);
+    filler filler = {read_piece, progress_draw, &job};
     int status = carpool_private_reserve_and_fill(draft, checkpoint->size, &filler);
-    if (job.drawn)
-        fputs("\r\033[K", stderr);
+    progress_end(&job.bar);
     return status;
 }
 
-static int copy_table(carpool_segment *draft, const table *table) {
+int loader_copy_table(carpool_segment *draft, const table *table) {
     int status = 0;
     for (size_t i = 0; status == 0 && i < table->tensors.count; i++)
         status = carpool_segment_add_tensor(draft, table_tensor(table, i));
@@ -103,7 +79,7 @@ static int load_into(carpool_segment *draft, const char *path, bool show_progres
     if (status == 0)
         status = fill(draft, &checkpoint, show_progress);
     if (status == 0)
-        status = copy_table(draft, &checkpoint.table);
+        status = loader_copy_table(draft, &checkpoint.table);
     checkpoint_close(&checkpoint);
     return status;
 }

@@ -9,3 +9,8 @@
  */
 int loader_load(const char *name, const char *path, const carpool_segment_options *options,
                 bool show_progress, carpool_segment **segment, bool *loaded);
+
+struct table;
+
+/* Adds a table's tensors and metadata to a draft. */
+int loader_copy_table(carpool_segment *draft, const struct table *table);

@@ -56,7 +56,8 @@ typedef enum frame_kind {
     FRAME_PONG,
     FRAME_SUSPEND,   /* grant: finish the requests that have begun, and unmap -> FRAME_SUSPENDED */
     FRAME_SUSPENDED, /* grant */
-    FRAME_RESUME,    /* as FRAME_GRANT, for a grant that was suspended */
+    FRAME_RESUME,    /* as FRAME_GRANT; value (the oldest ticket that may be renewed << 32 | the new
+                        one) */
     FRAME_ASK_KEY,   /* grant -> FRAME_KEY */
     FRAME_KEY, /* grant, status, value (an address); `count` bytes of a UCX worker's address, and a
                   key */

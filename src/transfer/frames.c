@@ -214,6 +214,8 @@ bool link_receive(carpool_peer *peer) {
             take_in(peer, peer->engine->inbox, (size_t)count);
         }
     }
+    if (moved && !(TAILQ_EMPTY(&peer->data_queue) && TAILQ_EMPTY(&peer->notify_queue)))
+        link_attend(peer); /* there may be room or credit for them now */
     return moved;
 }
 

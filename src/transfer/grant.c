@@ -92,6 +92,7 @@ int grant_send_offer(grant *grant, frame_kind kind) {
     frame_header header = {.kind = kind,
                            .size = (uint32_t)(sizeof offer + region->metadata_size),
                            .grant = grant->id,
+                           .value = (uint64_t)grant->fenced_at << 32 | gate_ticket(grant->gate),
                            .count = region->metadata_size};
     int status = make_offer(grant, &offer, &fds);
     frame *frame = status == 0 ? link_queue(grant->peer, header) : NULL;
@@ -156,14 +157,17 @@ static void tell(grant *grant, frame_kind kind) {
 
 void grant_fence(grant *grant, bool suspend) {
     gate_fence(grant->gate, suspend);
+    if (!suspend)
+        grant->fenced_at = gate_ticket(grant->gate) & TICKET_COUNT;
     streams_let_go(grant->peer);
     if ((!has_shared_gate(grant) || grant->direct) && !(gate_ticket(grant->gate) & TICKET_CLOSED))
         tell(grant, FRAME_FENCE);
 }
 
+/* A peer that has closed a shared gate will not answer, and what it had sent may still land. */
 bool grant_is_drained(const grant *grant) {
-    return gate_is_drained(grant->gate) &&
-           !(grant->direct && grant->unconfirmed && grant->peer->ucx);
+    bool unsettled = grant->unconfirmed || (gate_ticket(grant->gate) & TICKET_CLOSED);
+    return gate_is_drained(grant->gate) && !(grant->direct && grant->peer->ucx && unsettled);
 }
 
 bool on_fenced(carpool_peer *peer, frame *frame) {

@@ -57,6 +57,7 @@ void hellos_apply(carpool_peer *peer, const peer_hello *ours, const peer_hello *
     uint32_t either = ours->flags | theirs->flags, both = ours->flags & theirs->flags;
     peer->incarnation = theirs->incarnation;
     peer->stream_limit = MIN(ours->streams, theirs->streams);
+    peer->both_have_rdma = both & HELLO_RDMA;
     peer->ucx_use = either & HELLO_REFUSES_UCX ? UCX_NEVER
                     : either & HELLO_WANTS_UCX ? UCX_AS_ASKED
                     : both & HELLO_RDMA        ? UCX_FOR_RDMA

@@ -10,6 +10,8 @@
 #include <stdlib.h>
 #include <sys/epoll.h>
 
+#define LAST_TURNS 1024 /* enough for a full socket; a flood must not keep the lock */
+
 void link_drop_reference(carpool_peer *peer) {
     if (--peer->references)
         return;
@@ -186,6 +188,12 @@ void link_end(carpool_peer *peer, const char *reason) {
     shutdown(peer->socket.fd, SHUT_WR);
     link_watch(peer);
     link_close_if_drained(peer);
+}
+
+void link_abandon_after_reading(carpool_peer *peer, const char *reason) {
+    for (int turns = 0; turns < LAST_TURNS && !peer->end_reason && link_receive(peer); turns++)
+        continue;
+    link_abandon(peer, reason);
 }
 
 void link_lose(carpool_peer *peer) {

@@ -37,6 +37,7 @@ struct carpool_peer {
     const struct transport *forced;
     unsigned stream_limit;
     ucx_use ucx_use;
+    bool both_have_rdma;
 
     LIST_ENTRY(carpool_peer) link;
     SLIST_ENTRY(carpool_peer) serve_link;
@@ -67,6 +68,7 @@ struct carpool_peer {
     unsigned waits; /* requests and look-ups */
     unsigned silent_beats;
     bool watched;
+    instant ends_at; /* if not 0 */
 
     bool leased, asked; /* see polling.c */
     unsigned polled_run;
@@ -126,7 +128,9 @@ void link_serve(carpool_peer *peer);
 void link_end(carpool_peer *peer, const char *reason);
 /* The same, but left to engine_unlock(). */
 void link_abandon(carpool_peer *peer, const char *reason);
-/* The end of the stream has come. */
+/* The same, once what the peer sent before it went has been read. */
+void link_abandon_after_reading(carpool_peer *peer, const char *reason);
+/* The end of its socket's input has come. */
 void link_lose(carpool_peer *peer);
 void link_close_if_drained(carpool_peer *peer);
 
@@ -149,6 +153,9 @@ void link_discard_frames(carpool_peer *peer);
 
 /* Has heartbeats watch the link for as long as it is waited for. */
 void link_expect(carpool_peer *peer);
+
+/* Ends the link soon, unless the peer does so first. */
+void link_expect_end(carpool_peer *peer);
 
 void link_set_leased(carpool_peer *peer, bool leased);
 void link_end_lease(carpool_peer *peer);

@@ -71,7 +71,7 @@ static int accept_offer(carpool_remote *remote, instant deadline) {
     int status = remote->listed && !remote->suspended ? remote_attach(remote, deadline) : -ENOENT;
     if (remote->peer->end_reason)
         return fail(ECONNRESET, "%s", remote->peer->end_reason);
-    if (!remote->listed || (status < 0 && remote->suspended))
+    if (!remote->listed || status == -ENOENT)
         return fail(ENOENT, "it has just deregistered that region, or put it to sleep");
     return status;
 }

@@ -49,6 +49,7 @@ typedef struct grant {
     gate *gate; /* shared with a peer that may copy by itself; else `own_gate` */
     gate own_gate;
     grant_state state;
+    uint32_t fenced_at;   /* the ticket from the last fence that was not for a sleep */
     unsigned unconfirmed; /* fences and revocations that the peer has not answered */
     bool silent;          /* it let a wait for that run out, so it is not waited for again */
     bool asks_key;

@@ -159,9 +159,9 @@ static void attach_again(carpool_remote *remote) {
     remote->active++; /* so that it is not answered for, and resumed once more, meanwhile */
     int status = remote_attach(remote, clock_now() + TIME_TO_ATTACH);
     remote->active--;
-    if (status < 0 && !remote->owes_suspension)
+    remote->suspended = remote->owes_suspension || (gate_ticket(remote->gate) & TICKET_SUSPENDED);
+    if (status < 0 && !remote->suspended)
         give_up_on(remote, status, carpool_error());
-    remote->suspended = remote->owes_suspension;
     remote_settle(remote);
     requests_review_parked(remote->peer->engine);
     if (status == 0)
@@ -184,6 +184,16 @@ static void attach_resumed(void *context) {
     link_drop_reference(peer);
 }
 
+/* A fence of late requests is not meant for those that were only waiting. */
+static void renew_tickets(const carpool_remote *remote, uint32_t oldest, uint32_t newest) {
+    carpool_request *each = NULL;
+    LIST_FOREACH(each, &remote->peer->engine->requests, link)
+        for (lane *lane = each->lanes; !each->begun && lane < each->lanes + each->all_lanes; lane++)
+            if (lane->remote == remote &&
+                ((lane->ticket - oldest) & TICKET_COUNT) <= ((newest - oldest) & TICKET_COUNT))
+                lane->ticket = newest & TICKET_COUNT;
+}
+
 bool on_resume(carpool_peer *peer, frame *frame) {
     carpool_remote *remote = remote_find(peer, frame);
     if (!remote || !remote->transport) /* then its look-up starts afresh */
@@ -203,6 +213,7 @@ bool on_resume(carpool_peer *peer, frame *frame) {
     remote->fds = frame->fds;
     frame->fds = (fd_list){0};
     remote->resumed = true;
+    renew_tickets(remote, (uint32_t)(frame->header.value >> 32), (uint32_t)frame->header.value);
     if (peer->reattaching)
         return true;
     peer->reattaching =

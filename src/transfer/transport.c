@@ -31,6 +31,8 @@ int transport_attach(carpool_remote *remote, instant deadline) {
         status = (*each)->attach(remote, deadline);
         if (status == 0)
             remote->transport = *each;
+        else if (remote->suspended || (gate_ticket(remote->gate) & TICKET_SUSPENDED))
+            return fail(ENOENT, "that region is asleep"); /* which is no reason for a slower one */
     }
     if (status < 0 && forced)
         error_prepend("the transport \"%s\" was forced, but cannot serve", forced->name);

@@ -7,6 +7,7 @@
 #include "transfer/request.h"
 
 #define BEATS 4
+#define LAST_WORDS SECOND
 #define DEADLINE_GRAIN (5 * MILLISECOND)
 
 instant review_deadlines(carpool_engine *engine, instant now) {
@@ -22,7 +23,19 @@ instant review_deadlines(carpool_engine *engine, instant now) {
         else if (each->direct)
             next = MIN(next, each->give_up_at);
     }
+    carpool_peer *peer = NULL, *next_peer = NULL;
+    LIST_FOREACH_SAFE(peer, &engine->peers, link, next_peer) {
+        if (peer->ends_at > now)
+            next = MIN(next, peer->ends_at);
+        else if (peer->ends_at && !peer->end_reason)
+            link_abandon_after_reading(peer, link_failure(0));
+    }
     return MAX(next, now + DEADLINE_GRAIN);
+}
+
+void link_expect_end(carpool_peer *peer) {
+    peer->ends_at = peer->ends_at ? peer->ends_at : clock_now() + LAST_WORDS;
+    progress_plan(peer->engine, TIMER_DEADLINES, peer->ends_at);
 }
 
 void link_expect(carpool_peer *peer) {

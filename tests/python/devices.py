@@ -7,6 +7,7 @@ import os
 import sys
 from pathlib import Path
 
+import carpool
 from support import MIB
 
 DOUBLED = ("cuda", "hip", "ascend")
@@ -90,6 +91,37 @@ def free_on_card(device, driver=None):
     return free.value
 
 
+class Ordinary:
+    """Memory from the vendor's own allocator, as an array of bytes. It is never freed."""
+
+    def __init__(self, device, size, address=None):
+        self.device, self.size, self.address = device, size, address
+        if address is None:
+            name = {"cuda": "cuMemAlloc_v2", "hip": "hipMalloc", "ascend": "aclrtMalloc"}[
+                device.kind
+            ]
+            call(enter(device), name, ctypes.byref(pointer := ctypes.c_void_p()), size, 0)
+            self.address = pointer.value
+
+    def _array(self):
+        return carpool._arrays.bytes_at(self, self.address, self.size, False, str(self.device))
+
+    def __dlpack__(self, **options):
+        place = carpool._arrays.dlpack_device(self.device)
+        return self._array().view().to_dlpack(1, 8, 1, *place, True, False)
+
+    def device_address(self, device):
+        return self.address
+
+    def write(self, data):
+        carpool._arrays.copy_into(self._array(), carpool._arrays.describe(data))
+
+    def read(self):
+        result = bytearray(self.size)
+        carpool._arrays.copy_into(carpool._arrays.describe(result), self._array())
+        return result
+
+
 # Slow enough to be still running when the test goes on.
 _KERNEL = """
 kernel void fill(global volatile uchar *bytes, uchar value, uint size) {
@@ -132,7 +164,9 @@ def queue_fill(device, memory, value):
         call(driver, "aclrtCreateStream", ctypes.byref(stream))
         call(driver, "aclrtMemsetAsync", address, size, value, size, stream)
     waits = {"cuda": "cuStreamSynchronize", "hip": "hipStreamSynchronize"}
-    return lambda: call(driver, waits.get(device.kind, "aclrtSynchronizeStream"), stream)
+    wait = functools.partial(call, driver, waits.get(device.kind, "aclrtSynchronizeStream"), stream)
+    wait.stream = stream.value
+    return wait
 
 
 _RUN = """

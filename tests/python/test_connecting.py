@@ -1,57 +1,14 @@
-"""Addresses, the shared secret, and what a target accepts from the wire."""
+"""Addresses, the shared secret, and connecting."""
 
 import contextlib
-import errno
-import hashlib
-import hmac
-import os
-import random
-import shutil
 import socket
-import struct
-import subprocess
 import threading
+from pathlib import Path
 
 import pytest
 
 import carpool
-from pairs import SERVE
-from support import MIB, eventually, fd_count, needs_root
-
-HELLO, PROOF, LOOKUP, GRANT = 1, 2, 3, 4
-WRITE, READ, NOTIFY, REPLY = 10, 11, 12, 13
-
-
-class RawPeer:
-    """Speaks version 1 of the protocol, as a released library would."""
-
-    def __init__(self, address):
-        host, port = address.split(":")
-        self.socket = socket.create_connection((host, int(port)), timeout=30)
-
-    def send(self, kind, body=b"", grant=1, value=0, count=0):
-        self.socket.sendall(struct.pack("<HHIQQQ", kind, 0, len(body), grant, value, count) + body)
-
-    def receive(self):
-        """Gives the kind, status and body; or None if the engine has hung up."""
-        with contextlib.suppress(ConnectionError):
-            if header := self.socket.recv(32, socket.MSG_WAITALL):
-                kind, status, size = struct.unpack_from("<HHI", header)
-                return kind, status, self.socket.recv(size, socket.MSG_WAITALL) if size else b""
-        return None
-
-    def shake_hands(self, secret=b"a secret for tests", version=1, extra=b""):
-        hello = struct.pack("<8sIIQ32s272s", b"carpool", version, 0, 5, b"nonce", b"raw") + extra
-        self.send(HELLO, hello)
-        digests = (hashlib.sha256(each).digest() for each in (hello, self.receive()[2]))
-        transcript = hashlib.sha256(b"".join(digests)).digest()
-        self.send(PROOF, hmac.digest(hashlib.sha256(secret).digest(), b"\1" + transcript, "sha256"))
-        return self.receive()
-
-    def access(self, kind, offset, length, grant=1, ticket=0):
-        data = b"x" * length if kind == WRITE else b""
-        self.send(kind, struct.pack("<QQ", offset, length) + data, grant, ticket, count=1)
-        return self.receive()
+from support import eventually
 
 
 @pytest.fixture
@@ -121,83 +78,33 @@ def test_connecting_to_something_else_fails(engine, answer):
             engine.connect(f"127.0.0.1:{server.getsockname()[1]}", timeout=30 if answer else 0.1)
 
 
-def test_nothing_is_served_before_the_proof(engine):
-    engine.register(b"private", "kv")
-    early, wrong = RawPeer(engine.address), RawPeer(engine.address)
-    early.send(LOOKUP, b"kv")
-    assert early.receive() is None
-    assert wrong.shake_hands(b"a guess") == (PROOF, errno.EACCES, b"")
-    assert wrong.receive() is None
+def test_connecting_can_be_left_to_run(engine):
+    with carpool.TransferEngine() as near, socket.create_server(("127.0.0.1", 0)) as mute:
+        silent = f"127.0.0.1:{mute.getsockname()[1]}"
+        late, unwanted = (
+            near.connect_async(silent, timeout=0.3),
+            near.connect_async(silent, None, 60),
+        )
+        peer = near.connect_async(engine.address, "tcp").wait()
+        peer.notify(b"hello").wait()
+        assert (peer.address, unwanted.done()) == (engine.address, False)
+        with pytest.raises(carpool.DeadlineExceeded, match="does not answer"):
+            late.wait()
+        with pytest.raises(ConnectionRefusedError):
+            near.connect_async("@carpool-0").wait()
+    with pytest.raises(OSError, match="closed"):
+        unwanted.wait(0)
 
 
-def test_silent_strangers_do_not_keep_peers_out(engine):
-    before = fd_count()
-    strangers = [RawPeer(engine.address) for _ in range(200)]
-    assert fd_count() - before <= 200 + 128
-    engine.connect(engine.address, "tcp", timeout=30)
-    assert strangers[0].receive() is None
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_link_has_as_many_streams_as_the_smaller_side_has_threads(threads):
+    def connections():
+        port = f":{int(far.address.split(':')[1]):04X}"
+        rows = [line.split() for line in Path("/proc/net/tcp").read_text().splitlines()]
+        return sum(row[2].endswith(port) and row[3] == "01" for row in rows)
 
-
-def test_the_target_checks_every_access(engine):
-    memory, sealed = bytearray(64), bytearray(8)
-    region = engine.register(memoryview(memory)[16:48], "kv", "rw")
-    engine.register(sealed, "sealed")
-    peer = RawPeer(engine.address)
-    assert peer.shake_hands(version=2, extra=b"from a later release")[:2] == (PROOF, 0)
-    for grant, name in enumerate([b"kv", b"sealed"], 1):
-        peer.send(LOOKUP, name, grant)
-        assert peer.receive()[2][8:] == struct.pack("<I84x", grant == 1)  # and so, no address
-    assert (
-        peer.access(WRITE, 31, 2) == peer.access(READ, 2**64 - 1, 2) == (REPLY, errno.EINVAL, b"")
-    )
-    assert peer.access(WRITE, 0, 1, grant=2)[1] == errno.EACCES
-    assert peer.access(WRITE, 0, 1, grant=3)[1] == errno.ESTALE
-    assert peer.access(WRITE, 31, 1) == (REPLY, 0, b"")
-    region.fence(timeout=0)
-    peer.receive()
-    assert peer.access(WRITE, 0, 1)[1] == errno.ECANCELED
-    assert peer.access(READ, 30, 2, ticket=1) == (REPLY, 0, b"\0x")
-    assert (memory, sealed) == (bytes(47) + b"x" + bytes(16), bytes(8))
-
-
-def test_malformed_frames_end_only_their_connection(engine):
-    memory, generator = bytearray(8), random.Random(2)
-    mine = engine.register(memory, "kv")
-    good = engine.connect(engine.address, "tcp")
-    theirs = good.region("kv")
-    before = fd_count()
-    for _ in range(300):
-        peer = RawPeer(engine.address)
-        peer.shake_hands()
-        with peer.socket, contextlib.suppress(OSError):
-            peer.send(LOOKUP, b"kv")
-            for _ in range(4):
-                body = generator.randbytes(generator.choice([0, 0, 16, 17, 96, 300]))
-                numbers = (generator.choice([0, 1, 2**60, 2**64 - 1]) for _ in range(3))
-                peer.send(generator.randrange(18), body, *numbers)
-            peer.socket.sendall(struct.pack("<HHI24x", WRITE, 0, 2**32 - 1))
-            while peer.receive():
-                continue
-    good.read(mine, theirs, [(0, 0, 8)]).wait()
-    assert memory == bytes(8)
-    eventually(lambda: fd_count() <= before)
-
-
-@needs_root
-def test_another_network_namespace_is_reached_by_tcp(spawn):
-    if not shutil.which("ip") or subprocess.run(["unshare", "--net", "true"]).returncode:
-        pytest.skip("network namespaces cannot be made here")
-    near, far = spawn(["unshare", "--net"]), spawn(["unshare", "--net"])
-    assert near("os.readlink('/proc/self/ns/net')") != os.readlink("/proc/self/ns/net")
-    far("None")
-    assert near(f"os.system('ip link add near type veth peer name far netns {far.pid}')") == 0
-    for child, name, number in [(near, "near", 1), (far, "far", 2)]:
-        order = f"ip address add 192.0.2.{number}/24 dev {name} && ip link set {name} up"
-        assert child("os.system(order)", order=order) == 0
-    far(SERVE, listen="192.0.2.2:0", size=MIB, pooled=True)
-    near("engine = carpool.TransferEngine()", address=far("engine.address"))
-    near("peer = engine.connect(address); theirs = peer.region('kv')")
-    near("peer.write(engine.register(b'abc'), theirs, [(0, 0, 3)]).wait()")
-    assert (near("theirs.transport"), far("bytes(memory[:3])")) == ("tcp", b"abc")
-    with pytest.raises(OSError, match="cannot reach another machine"):
-        near("engine.connect(address, 'mapped')")
+    with carpool.TransferEngine("127.0.0.1:0", threads=threads) as far:
+        peer = carpool.TransferEngine(threads=4).connect(far.address, "tcp")
+        assert connections() == 1 + threads
+        peer.close()
+        eventually(lambda: connections() == 0)

@@ -7,6 +7,7 @@ import sys
 import transformers
 
 import carpool
+from hosts import FAR, Hosts
 from support import ROOT, used
 
 
@@ -41,3 +42,18 @@ def test_the_demo_refuses_what_it_cannot_run(tmp_path, distilgpt2):
         result = demo(*arguments)
         assert (result.returncode, result.stderr.count("\n")) == (1, 1)
         assert words in result.stderr
+
+
+def test_decode_can_run_on_another_host(spawn, distilgpt2):
+    hosts = Hosts(spawn)
+    program = [sys.executable, ROOT / "examples" / "handover" / "demo.py", "--model", distilgpt2]
+    serving = [*hosts.on(hosts.far), *program, "--serve-decode", f"{FAR}:0"]
+    with subprocess.Popen(serving, stdout=subprocess.PIPE, text=True) as decode:
+        try:
+            address = next(line for line in decode.stdout if "--decode-at" in line).split()[-1]
+            asking = [*hosts.on(hosts.near), *program, "--tokens", "5", "--decode-at", address]
+            output = subprocess.check_output(asking, text=True)
+            assert re.search(r"Transport: +tcp.*all 5 match", output, re.DOTALL)
+            assert decode.wait(30) == 0
+        finally:
+            decode.kill()

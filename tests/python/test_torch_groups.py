@@ -151,3 +151,25 @@ def test_the_example_serves_three_models_from_a_pool_that_fits_one(device):
     assert int(output.split()[0]) > 790 and sorted(replies[:6]) == sorted(replies[6:])
     assert "'Wir teilen das Auto.'" in replies[1]
     assert [replies[2][-10:], replies[4][-10:]] == ["'POSITIVE'", "'NEGATIVE'"]
+
+
+@pytest.mark.kinds("cuda")
+def test_pytorchs_own_tensors_are_sent_after_their_stream(device, place, spawn):
+    far, near = spawn(), spawn()
+    start = (
+        "import torch; engine = carpool.TransferEngine(); kv = torch.zeros(1 << 22, device='cuda')"
+    )
+    far(start + "; torch.cuda.synchronize(); engine.register(kv, 'kv', 'rw')")
+    near(start + "; mine = engine.register(kv); torch.cuda.synchronize()")
+    near(
+        """
+peer, stream = engine.connect(address), torch.cuda.Stream()
+theirs = peer.region("kv")
+with torch.cuda.stream(stream):
+    torch.cuda._sleep(500_000_000)
+    kv.fill_(7)
+peer.write(mine, theirs, [(0, 0, mine.size)], stream=stream).wait()
+""",
+        address=far("engine.address"),
+    )
+    assert (near("theirs.transport"), far("kv.min().item()")) == ("mapped", 7)

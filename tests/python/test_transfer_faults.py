@@ -336,6 +336,15 @@ def test_another_pid_namespace_is_mapped_but_not_copied(spawn):
     assert back == "tcp"
 
 
+def test_a_target_that_closes_on_the_notification_does_not_fail_it():
+    for _ in range(200):
+        with carpool.TransferEngine("127.0.0.1:0") as target, ThreadPoolExecutor(1) as pool:
+            peer = carpool.TransferEngine().connect(target.address, "tcp")
+            pool.submit(lambda: (target.notifications(30), target.close()))
+            request = peer.notify(b"the last")
+        request.wait()
+
+
 @pytest.mark.parametrize("pair", ["tcp"], indirect=True)
 def test_bytes_that_were_only_sent_bring_no_notification(pair):
     pair.far.stop()

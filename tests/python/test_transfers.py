@@ -70,6 +70,48 @@ def test_blocks_move_by_id_in_every_layer(pair, size):
     assert np.array_equal(pair.memory, returned)
 
 
+def test_a_slice_of_each_block_joins_unequal_ranks(pair):
+    """A rank with 2 heads fills its part of blocks with 8, laid out by token."""
+    head, tokens = 24, 16
+    ours = pair.mine.blocks(tokens * 2 * head)
+    theirs = pair.theirs.blocks(tokens * 8 * head).slice(4 * head, 2 * head, stride=8 * head)
+    local, remote = np.arange(500)[::-1], np.arange(500) * 3
+    pair.peer.write_blocks(ours, local, theirs, remote).wait()
+    source = pair.memory[: 500 * ours.size].reshape(500, tokens, 2, head).copy()
+    expected = np.zeros((1500, tokens, 8, head), np.uint8)
+    expected[remote, :, 4:6] = source[local]
+    assert np.array_equal(pair.far(f"memory[:{expected.size}]"), expected.ravel())
+    one_head = pair.theirs.blocks(tokens * 8 * head).slice(5 * head, head, stride=8 * head)
+    pair.peer.read_blocks(ours.slice(0, tokens * head), [0], one_head, [3]).wait()
+    assert np.array_equal(pair.memory[: tokens * head], expected[3, :, 5].ravel())
+    assert np.array_equal(pair.memory[tokens * head :][:8], source.ravel()[tokens * head :][:8])
+
+
+def test_shorter_requests_are_not_stuck_behind_a_long_one(pair):
+    long = pair.write(ENDLESS)
+    for size in (8, 100 * KIB, 3 * MIB):
+        pair.write([(0, 0, size)]).wait(30)
+        pair.read([(0, 0, size)]).wait(30)
+    assert not long.done()
+
+
+@pytest.mark.parametrize("pair", ["tcp", "tcp-unix"], indirect=True)
+def test_more_small_requests_than_the_window_holds_all_go(pair):
+    pair.far.stop()
+    requests = [pair.write([(0, 0, 4 * KIB)], deadline=None) for _ in range(5000)]
+    pair.far.resume()
+    for request in requests:
+        request.wait(2)
+
+
+def test_a_region_carries_its_metadata(pair):
+    pair.far("engine.register(memory, 'laid out', metadata=data); None", data=bytes(range(256)) * 4)
+    assert (pair.peer.region("laid out").metadata, pair.theirs.metadata) == (
+        bytes(range(256)) * 4,
+        b"",
+    )
+
+
 def test_a_hundred_thousand_blocks_in_one_request(pair):
     ids = np.random.default_rng(4).permutation(100_000)
     pair.peer.write_blocks(pair.mine.blocks(64), ids, pair.theirs.blocks(64), range(100_000)).wait()
@@ -300,6 +342,11 @@ def test_mistakes_are_named(pair):
         (lambda: peer.write_blocks([], [0], [], [0]), "no layers"),
         (lambda: peer.write_blocks(mine, [0], theirs, [0]), "blocks"),
         (lambda: mine.blocks(8, stride=4), "overlap"),
+        (lambda: ours.slice(4, 8), "0 fit in a block's 8"),
+        (lambda: ours.slice(0, 1, stride=2).slice(0, 1), "already"),
+        (lambda: pair.engine.register(b"", metadata=bytes(1025)), "at most 1024"),
+        (lambda: pair.write([], stream=0), "which card"),
+        (lambda: carpool.TransferEngine(peer_timeout=0), "at least 0.1"),
         (lambda: mine.blocks(MIB, offset=1, count=32), "31 fit"),
         (lambda: pair.engine.register(np.ones((4, 4))[:, :2]), "gaps"),
         (lambda: pair.engine.register(b"abc", "name", "rw"), "read-only"),

@@ -155,13 +155,6 @@ int pair_plan_blocks(void *context) {
     return 0;
 }
 
-int request_finish(int status, carpool_request *request) {
-    if (status == 0)
-        status = carpool_request_wait(request, CARPOOL_FOREVER);
-    carpool_request_close(request);
-    return status;
-}
-
 int pair_move_blocks(void *context) {
     const pair *pair = context;
     const plan *plan = pair->plan;

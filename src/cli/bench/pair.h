@@ -53,6 +53,3 @@ int pair_verify_blocks(void *context);
 /* Has the child run a function, and then gives its result. */
 int pair_begin_errand(const pair *pair, int (*errand)(const struct pair *));
 int pair_end_errand(const pair *pair);
-
-/* Waits for a request, if `status` says that it was posted, and closes it. */
-int request_finish(int status, carpool_request *request);

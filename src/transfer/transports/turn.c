@@ -176,11 +176,15 @@ static bool take_input(stream *stream) {
     return true;
 }
 
-/* A peer on this machine ends the link too, whose socket may still hold its last notifications. */
+/* A peer that closes a stream is ending the link too, whose socket may yet bring its last replies
+ * and notifications. */
 static void break_down(stream *stream, ssize_t result) {
+    carpool_peer *peer = stream->peer;
     stream->broken = true;
-    if (!stream->peer->local || (result && result != -ECONNRESET && result != -EPIPE))
-        link_abandon(stream->peer, link_failure(result));
+    if (result == 0 || result == -ECONNRESET || result == -EPIPE)
+        link_expect_end(peer);
+    else
+        link_abandon(peer, link_failure(result));
 }
 
 bool stream_take_turn(carpool_engine *engine, stream *stream) {

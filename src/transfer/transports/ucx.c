@@ -129,8 +129,8 @@ static bool take_turn(carpool_peer *peer) {
     bool busy = peer->ucx->plugin->progress(peer->ucx->worker, &failure);
     peer->ucx_has_keys |= follow_greeting(peer->ucx, failure);
     if (failure && peer->ucx->connected) {
-        link_receive(peer); /* what it sent before it went */
-        link_abandon(peer, "it has closed the connection or died, or UCX cannot reach it");
+        link_abandon_after_reading(peer,
+                                   "it has closed the connection or died, or UCX cannot reach it");
         return false;
     }
     busy |= ucx_serve_flights(peer);

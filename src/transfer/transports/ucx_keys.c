@@ -18,7 +18,7 @@ static void detach(carpool_remote *remote) {
 
 static int attach(carpool_remote *remote, instant deadline) {
     carpool_peer *peer = remote->peer;
-    if (peer->ucx_use == UCX_NEVER)
+    if (peer->ucx_use == UCX_NEVER || !(peer->forced || peer->both_have_rdma))
         return fail(ENOTSUP, "the peer refuses it: it is another user, or is set to another "
                              "transport");
     ucx_remote *own = remote->ucx = calloc(1, sizeof *own);
@@ -30,7 +30,8 @@ static int attach(carpool_remote *remote, instant deadline) {
     while (status == 0 && !own->done && remote->listed)
         status = engine_wait(peer->engine, &peer->lookup_bell, deadline);
     if (status == -ETIMEDOUT)
-        status = fail(ETIMEDOUT, "it does not answer");
+        status = own->arrived ? fail(ENOTSUP, "UCX gets no answer from it")
+                              : fail(ETIMEDOUT, "it does not answer");
     if (status == 0 && (!own->done || own->status))
         status = fail(ENOTSUP, "%s", own->done ? own->reason : "the region has gone");
     if (status < 0)
@@ -65,7 +66,7 @@ bool on_key(carpool_peer *peer, frame *frame) {
     ucx_remote *own = remote ? remote->ucx : NULL;
     if (!own)
         return true;
-    if (own->arrived || header->count > header->size)
+    if (own->arrived || (!header->status && (!header->count || header->count >= header->size)))
         return false;
     own->arrived = true;
     own->address = header->value;

@@ -1,0 +1,256 @@
+"""Transfers with memory on a card. Those that need no double also run on a real one."""
+
+import os
+import subprocess
+import traceback
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import carpool
+from devices import DOUBLED, Device, Ordinary, free_on_card, in_child, queue_fill, set_fuse
+from support import KIB, MIB, Child, eventually, noise, used
+from test_atomics import check_every_operation
+
+pytestmark = pytest.mark.kinds(*DOUBLED)
+
+SIZE = 6 * MIB
+BLOCK = 12 * KIB
+
+
+class Plain(bytearray):
+    def write(self, data):
+        self[:] = data
+
+    def read(self):
+        return self
+
+
+def make(kind, device):
+    if kind == "ordinary":
+        return Ordinary(device, SIZE)
+    return (
+        Plain(SIZE)
+        if kind == "plain"
+        else carpool.alloc(SIZE, device if kind == "pool" else "host")
+    )
+
+
+SERVE = """
+from test_card_transfers import make
+engine, kinds = carpool.TransferEngine("127.0.0.1:0"), ("pool", "ordinary", "host", "plain")
+memory = {kind: make(kind, device) for kind in kinds}
+regions = {kind: engine.register(memory[kind], kind, "rw", suspend=True) for kind in kinds}
+"""
+
+
+def serve(far, device):
+    far(SERVE, device=device)
+    return far("engine.address")
+
+
+def exchange(peer, near, mine, far, kind, seed):
+    """Writes scattered blocks, and reads them back in another order."""
+    theirs, count = peer.region(kind), SIZE // BLOCK
+    data, ids = noise(SIZE, seed), np.random.default_rng(seed).permutation(count)
+    blocks = np.frombuffer(data, np.uint8).reshape(count, BLOCK)
+    near.write(data)
+    peer.write_blocks(mine.blocks(BLOCK), ids, theirs.blocks(BLOCK), range(count)).wait()
+    assert far("bytes(memory[kind].read())", kind=kind) == blocks[ids].tobytes()
+    peer.read(mine, theirs, [(0, 0, SIZE - 3)]).wait()
+    peer.read(mine, theirs, [(SIZE - 3, SIZE - 3, 3)]).wait()
+    assert near.read() == blocks[ids].tobytes()
+    return theirs.transport
+
+
+@pytest.fixture
+def drive(spawn):
+    """Runs function(far, *arguments) in a fresh process, where `far` is a child of that one."""
+
+    def run(function, *arguments, **environment):
+        code = "import test_card_transfers as tests; tests.run_with_child(name, arguments)"
+        spawn(**environment)(code, name=function.__name__, arguments=arguments)
+
+    return run
+
+
+def run_with_child(name, arguments):
+    far = Child()
+    try:
+        globals()[name](far, *arguments)
+    except BaseException:
+        raise AssertionError(traceback.format_exc()) from None
+    finally:
+        far.kill()
+
+
+def every_pairing(far, device, forced):
+    engine = carpool.TransferEngine()
+    peer = engine.connect(serve(far, device), forced)
+    ordinary = "tcp" if device.kind == "ascend" else "mapped"
+    expected = {"pool": "mapped", "ordinary": ordinary, "host": "mapped", "plain": "copy"}
+    for seed, own in enumerate(["pool", "ordinary", "plain"]):
+        near = make(own, device)
+        mine = engine.register(near)
+        for kind, transport in expected.items():
+            if forced == "ucx" and kind in ("pool", "ordinary") and device.is_double:
+                with pytest.raises(OSError, match=f"UCX has no support for {device.kind}"):
+                    peer.region(kind)
+                continue
+            found = exchange(peer, near, mine, far, kind, seed * 10 + len(kind))
+            assert found == (forced or transport) or (kind, found) == ("plain", "tcp")
+
+
+@pytest.mark.parametrize("forced", [None, "tcp", "ucx"])
+def test_every_kind_of_memory_reaches_every_other(device, drive, forced):
+    if forced == "ucx" and not device.is_double:
+        pytest.skip("this machine's UCX may have no support for the card")
+    drive(every_pairing, device, forced)
+
+
+def between_cards(far, device, other, expected):
+    engine, near = carpool.TransferEngine(), make("pool", device)
+    mine = engine.register(near)
+    peer = engine.connect(serve(far, other))
+    for kind in ("pool", "ordinary"):
+        exchange(peer, near, mine, far, kind, len(kind))
+    assert peer.region("pool").transport == expected
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_two_cards_exchange_directly_or_through_the_host(device, drive, apart):
+    if not device.is_double:
+        pytest.skip("needs two cards")
+    environment = {"CARPOOL_DOUBLE_APART": "1"} if apart else {}
+    drive(between_cards, device, Device(f"{device.kind}:1"), "mapped", **environment)
+
+
+def test_a_card_that_this_process_cannot_see_is_reached_by_tcp(device, spawn):
+    variable = f"{'ASCEND_RT' if device.kind == 'ascend' else device.kind.upper()}_VISIBLE_DEVICES"
+    far, near = spawn(), spawn(**{variable: ""})
+    near("engine = carpool.TransferEngine(); peer = engine.connect(to)", to=serve(far, device))
+    near("theirs = peer.region('pool')")
+    near("peer.write(engine.register(b'abc'), theirs, [(0, 5, 3)]).wait()")
+    assert (near("theirs.transport"), far("memory['pool'].read(5, 3)")) == ("tcp", b"abc")
+    with pytest.raises(OSError, match="cannot use the region's card"):
+        near("engine.connect(to, 'mapped').region('pool')")
+
+
+@pytest.mark.parametrize("forced", [None, "tcp"])
+@in_child
+def test_a_request_follows_a_streams_work(device, forced):
+    engine, landing = carpool.TransferEngine(), bytearray(SIZE)
+    source = carpool.alloc(SIZE, device)
+    mine, _ = engine.register(source), engine.register(landing, "landing", "rw")
+    peer = engine.connect(engine.address, forced)
+    theirs = peer.region("landing")
+    for value, name in [(1, False), (2, True)]:
+        stream = queue_fill(device, source, value).stream
+        peer.write(mine, theirs, [(0, 0, SIZE)], stream=(device, stream) if name else stream).wait()
+        assert landing.count(value) == SIZE
+    if device.is_double:
+        Path(os.environ["CARPOOL_DOUBLE_FOLDER"], "stall").touch()
+        before = device.objects()
+        with pytest.raises(carpool.DeadlineExceeded, match="waiting for its stream"):
+            peer.write(mine, theirs, [(0, 0, 8)], stream=stream, deadline=0.05).wait()
+        eventually(lambda: device.objects() == before)
+
+
+def sleep_and_free(far, device, forced):
+    engine, near = carpool.TransferEngine(), make("plain", device)
+    peer, mine = engine.connect(serve(far, device), forced), engine.register(near)
+    theirs = peer.region("pool")
+    near.write(data := noise(SIZE))
+    peer.write(mine, theirs, [(0, 0, SIZE)]).wait()
+    free = free_on_card(device)
+    far("carpool.sleep()")
+    assert used(device) == 0 and (not device.is_double or free_on_card(device) == free + SIZE)
+    near.write(bytes(SIZE))
+    waiting = peer.read(mine, theirs, [(0, 0, SIZE)])
+    far("carpool.wake(); None")
+    waiting.wait()
+    assert near == data
+    far("regions['pool'].deregister(); memory['pool'].close()")
+    assert used(device) == 0
+    eventually(lambda: not device.is_double or free_on_card(device) == free + SIZE)
+
+
+@pytest.mark.parametrize("forced", [None, "tcp"])
+def test_an_idle_peer_lets_the_memory_sleep_and_be_freed(device, drive, forced):
+    drive(sleep_and_free, device, forced)
+
+
+def atomics_on_a_card(far, device):
+    engine = carpool.TransferEngine()
+    peer, address = engine.connect(serve(far, device)), far("engine.address")
+    for region in [engine.connect(address, "tcp").region("pool"), peer.region("pool")]:
+        if region.transport == "tcp" or device.kind != "cuda":
+            with pytest.raises(OSError, match="keep such words in host memory"):
+                region.peer.atomic(region, 0, "add", 1)
+    for bits in (32, 64) if device.kind == "cuda" else ():
+        far("memory['pool'].write(bytes(24))")
+        expected = check_every_operation(peer, region, bits)
+        assert far("memory['pool'].read(0, 24)") == expected + bytes(8)
+    signal = carpool.Atomic(peer.region("host"), 0, "swap", 9)
+    peer.write(engine.register(b"abc"), region, [(0, 0, 3)], signal=signal).wait()
+    assert far("memory['host'].read(0, 1), memory['pool'].read(0, 3)") == (b"\x09", b"abc")
+
+
+def test_a_word_on_a_card_has_the_cards_atomics_or_none(device, drive, folder):
+    drive(atomics_on_a_card, device)
+    if device.kind == "cuda" and device.is_double:
+        (ptxas,) = Path(np.__file__).parents[1].glob("triton/backends/nvidia/bin/ptxas")
+        for target in ("sm_75", "sm_90"):
+            source = folder / "cards" / "module.ptx"
+            subprocess.check_call([ptxas, f"-arch={target}", source, "-o", folder / "module.cubin"])
+
+
+@in_child
+def test_regions_in_one_allocation_and_in_one_process(device):
+    whole = Ordinary(device, SIZE)
+    whole.write(data := noise(SIZE))
+    engine, landing = carpool.TransferEngine(), bytearray(8)
+    for index in range(2):
+        engine.register(Ordinary(device, MIB, whole.address + index * MIB), f"part {index}")
+    mine, peer = engine.register(landing), engine.connect(engine.address)
+    peer.read(mine, peer.region("part 1"), [(0, 0, 8)]).wait()
+    assert landing == data[MIB:][:8]
+    far = Child()
+    try:
+        far(
+            "engine, landing = carpool.TransferEngine(), bytearray(2); peer = engine.connect(to)",
+            to=engine.address,
+        )
+        far("parts = [peer.region(f'part {index}') for index in range(2)]")
+        far("mine = engine.register(landing)")
+        far("for i, part in enumerate(parts): peer.read(mine, part, [(i, 0, 1)]).wait()")
+        assert far("landing") == bytes([data[0], data[MIB]])
+    finally:
+        far.kill()
+
+
+def failing_driver(far, device, forced):
+    engine, near = carpool.TransferEngine(), make("pool", device)
+    peer, mine = engine.connect(serve(far, device), forced), engine.register(near)
+    theirs, failures = peer.region("pool"), 0
+    for post in (peer.write, peer.read):
+        for calls in range(1, 100):
+            peer.read(mine, theirs, [(0, 0, SIZE)]).wait()  # so that no earlier frame is on its way
+            set_fuse(calls)
+            try:
+                post(mine, theirs, [(0, 0, 2 * MIB), (3 * MIB, 3 * MIB, 8)]).wait()
+                assert set_fuse(0), "a failure was reported as a success"
+                break
+            except OSError as error:
+                assert "cannot copy" in str(error)
+                failures += 1
+    assert failures >= 8
+    exchange(peer, near, mine, far, "pool", 1)
+
+
+@pytest.mark.parametrize("forced", [None, "tcp"])
+def test_a_driver_that_fails_at_any_call_fails_only_that_request(device, drive, forced):
+    if not device.is_double:
+        pytest.skip("only a double can be made to fail")
+    drive(failing_driver, device, forced)

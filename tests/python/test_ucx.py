@@ -1,0 +1,80 @@
+"""What is particular to UCX. The suite has the system's, and here a current one too."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import carpool
+from pairs import Pair
+from support import ROOT, needs_root
+
+CURRENT = Path(importlib.util.find_spec("libucx").origin).parent / "lib"
+JOIN = """engine = carpool.TransferEngine(); engine.register(b'x', 'x')
+peer = engine.connect(engine.address, 'ucx')"""
+
+
+@pytest.mark.timeout(400)
+def test_the_suite_passes_with_a_current_ucx(spawn):
+    child = spawn(LD_LIBRARY_PATH=str(CURRENT))
+    child(JOIN + "; peer.region('x')")
+    assert str(CURRENT) in Path(f"/proc/{child.pid}/maps").read_text()
+    names = ("transfers", "transfer_faults", "atomics", "suspension", "network")
+    files = [ROOT / "tests" / "python" / f"test_{name}.py" for name in names]
+    order = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "ucx", *files]
+    result = subprocess.run(
+        order, env={**os.environ, "LD_LIBRARY_PATH": CURRENT}, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout[-5000:]
+
+
+@pytest.mark.parametrize("libraries", ["", str(CURRENT)], ids=["system", "current"])
+def test_ucx_is_a_quiet_guest(spawn, libraries, capfd):
+    child = spawn(LD_LIBRARY_PATH=libraries)
+    child("""
+import ctypes, pathlib
+def state():
+    status = pathlib.Path('/proc/self/status').read_text()
+    caught = int(status.split('SigCgt:')[1].split()[0], 16) & 0x7FFFFFFF
+    calls = (ctypes.CDLL('libc.so.6')[name] for name in ('mmap', 'munmap', 'madvise', 'brk'))
+    return caught, [ctypes.string_at(call, 16) for call in calls]
+""")
+    before = child("state()")
+    child(JOIN + "; peer.read(engine.register(bytearray(1)), peer.region('x'), [(0, 0, 1)]).wait()")
+    assert child("state()") == before
+    child("engine.close()")
+    assert capfd.readouterr() == ("", "")
+
+
+def test_without_the_plugin_ucx_fails_by_name(spawn, folder):
+    ignored = shutil.ignore_patterns("libcarpool-ucx*")
+    shutil.copytree(Path(carpool.__file__).parent, folder / "carpool", ignore=ignored)
+    with pytest.raises(OSError, match=r"plugin for UCX does not load.*libcarpool-ucx"):
+        spawn(PYTHONPATH=str(folder))(JOIN + "; peer.region('x')")
+
+
+def test_an_engine_that_is_set_to_tcp_refuses_ucx(spawn):
+    with pytest.raises(OSError, match="refuses it"):
+        Pair(spawn(CARPOOL_TRANSPORT="tcp"), "ucx")
+
+
+@needs_root
+def test_another_user_is_refused_ucx(spawn):
+    with pytest.raises(OSError, match="another user"):
+        Pair(spawn().become(61001), "ucx")
+
+
+def test_a_fence_waits_for_a_stopped_peers_answer(spawn):
+    engine, writer = carpool.TransferEngine(), spawn()
+    region = engine.register(bytearray(8), "kv", "rw")
+    writer("kv = carpool.TransferEngine().connect(to, 'ucx').region('kv')", to=engine.address)
+    writer.stop()
+    for call in (region.fence, region.deregister):
+        with pytest.raises(TimeoutError, match="by UCX"):
+            call(timeout=0.3)
+    writer.kill()
+    region.deregister(timeout=30)
