@@ -37,6 +37,7 @@ endif()
 if(CARPOOL_SANITIZE)
   add_compile_options(-fsanitize=${CARPOOL_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${CARPOOL_SANITIZE})
+  add_compile_options($<$<C_COMPILER_ID:Clang>:-fsanitize=fuzzer-no-link>)
 endif()
 
 # The library finds the command, and the command the library, by relative paths. The build tree has

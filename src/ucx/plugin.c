@@ -2,12 +2,9 @@
 #include "base/util.h"
 #include "transfer/transports/ucx_plugin.h"
 
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <ucp/api/ucp.h>
-#include <ucs/config/global_opts.h>
-#include <ucs/debug/debug.h>
 
 #define NO_MEMORY "the process is out of memory"
 #define CLOSING_ROUNDS 100000
@@ -46,16 +43,6 @@ struct ucx_worker {
 
 static const char *explain(ucs_status_t status) {
     return status == UCS_OK ? NULL : ucs_status_string(status);
-}
-
-static void tame(void) {
-    static const int signals[] = {SIGILL, SIGSEGV, SIGBUS, SIGFPE, SIGHUP};
-    if (!getenv("UCX_LOG_LEVEL"))
-        ucs_global_opts_set_value("LOG_LEVEL", "fatal");
-    if (!getenv("UCX_MEMTYPE_CACHE")) /* it would hook the program's allocators */
-        ucs_global_opts_set_value("MEMTYPE_CACHE", "n");
-    for (size_t i = 0; !getenv("UCX_HANDLE_ERRORS") && i < COUNT_OF(signals); i++)
-        ucs_debug_disable_signal(signals[i]);
 }
 
 /* Unless the user has chosen. A release ignores the settings that it does not have. */
@@ -282,5 +269,5 @@ static bool finish(ucx_batch *batch) {
 }
 
 __attribute__((visibility("default"))) const ucx_plugin carpool_ucx_plugin = {
-    CARPOOL_VERSION, tame,     start, reaches, expose, conceal, open_worker,
-    close_worker,    progress, arm,   unpack,  forget, post,    finish};
+    CARPOOL_VERSION, start, reaches, expose, conceal, open_worker, close_worker,
+    progress,        arm,   unpack,  forget, post,    finish};

@@ -9,6 +9,7 @@ foreach(source IN LISTS sources)
   add_executable(${name} ${source} support.c)
   target_compile_definitions(${name} PRIVATE CARPOOL_COMMAND="$<TARGET_FILE:carpool_command>")
   target_link_libraries(${name} PRIVATE carpool_loader PkgConfig::cmocka)
+  set_target_properties(${name} PROPERTIES ENABLE_EXPORTS ON) # for the sanitizers' hooks
   add_dependencies(${name} carpool_command)
   add_test(NAME ${name} COMMAND ${name})
   set_tests_properties(${name} PROPERTIES TIMEOUT 240 ENVIRONMENT
@@ -21,3 +22,13 @@ add_test(NAME check_copy COMMAND check_copy)
 
 add_test(NAME no_violations COMMAND sh -c "! { cat violations && rm violations; } 2>/dev/null"
          WORKING_DIRECTORY ${cards})
+
+# It calls into the library's insides, so it is made of the same objects.
+if(CMAKE_C_COMPILER_ID STREQUAL Clang)
+  add_executable(fuzz_peer fuzz_peer.c $<TARGET_OBJECTS:carpool>)
+  target_link_libraries(fuzz_peer PRIVATE carpool_base PkgConfig::sodium)
+  target_link_options(fuzz_peer PRIVATE -fsanitize=fuzzer)
+  if(CARPOOL_SANITIZE)
+    add_test(NAME fuzz_peer COMMAND fuzz_peer -seed=1 -runs=20000 -max_len=120 -len_control=0 -timeout=60)
+  endif()
+endif()

@@ -9,7 +9,22 @@
 #define THREADS 4
 #define MANY 100000
 
-static const char *const transports[] = {"mapped", "copy", "tcp"};
+/* ThreadSanitizer cannot see UCX's own locks. */
+static const char *const transports[] = {"mapped", "copy", "tcp",
+#ifndef __SANITIZE_THREAD__
+                                         "ucx"
+#endif
+};
+
+/* ThreadSanitizer notes what sendmsg() read only once it returns. By then the peer may have the
+ * bytes, and have written there again. */
+const char *__tsan_default_suppressions(void) { // NOLINT(bugprone-reserved-identifier): its name
+    return "race:flow_send\n";
+}
+
+/* How the next pair's target has its memory. */
+static const char *card;
+static bool suspends;
 
 typedef struct pair {
     carpool_engine *engine, *target;
@@ -24,9 +39,11 @@ typedef struct pair {
 static void pair_open(pair *pair, const char *transport) {
     *pair = (struct pair){.memory = calloc(1, SIZE)};
     carpool_engine_options listening = {sizeof listening, .listen = "127.0.0.1:0"};
-    carpool_region_options named = {sizeof named, .name = "kv", .access = CARPOOL_READ_WRITE};
+    carpool_region_options named = {sizeof named, .name = "kv", .access = CARPOOL_READ_WRITE,
+                                    .suspend = suspends};
+    carpool_buffer_options place = {sizeof place, .device = card};
     carpool_peer_options forced = {sizeof forced, .transport = transport};
-    OK(carpool_buffer_alloc(SIZE, NULL, &pair->buffer));
+    OK(carpool_buffer_alloc(SIZE, &place, &pair->buffer));
     OK(carpool_engine_create(&listening, &pair->target));
     OK(carpool_region_register(pair->target, carpool_buffer_address(pair->buffer), SIZE, &named,
                                &pair->exposed));
@@ -94,9 +111,9 @@ static void everything_can_be_closed_mid_transfer_in_any_order(void **state) {
     for (uint64_t i = 0; i < MANY; i++)
         ids[i] = i * 7919 % MANY;
     carpool_request_options notifying = {sizeof notifying, .notify = "x", .notify_size = 1};
-    for (uint64_t round = 0; round < 90; round++) {
+    for (uint64_t round = 0; round < 80; round++) {
         pair pair;
-        pair_open(&pair, transports[round % 3]);
+        pair_open(&pair, transports[round % COUNT_OF(transports)]);
         carpool_layer layer = {.local = pair.mine, .remote = pair.theirs, .block_size = 80};
         carpool_request *request = NULL;
         OK((round % 2 ? carpool_peer_write_blocks : carpool_peer_read_blocks)(
@@ -193,7 +210,7 @@ static void every_ending_stops_threads_that_are_posting(void **state) {
     for (unsigned round = 0; round < 60; round++) {
         pair pair;
         pthread_t threads[THREADS];
-        pair_open(&pair, transports[round % 3]);
+        pair_open(&pair, transports[round % COUNT_OF(transports)]);
         for (int i = 0; i < THREADS; i++)
             OK(pthread_create(&threads[i], NULL, use_until_refused, &pair));
         usleep(2000);
@@ -210,11 +227,117 @@ static void every_ending_stops_threads_that_are_posting(void **state) {
     }
 }
 
+static void *sleep_until_told(void *context) {
+    const pair *pair = context;
+    for (unsigned round = 0; atomic_load(&pair->threads) <= THREADS; round++) {
+        OK(carpool_group_sleep(NULL, 60, NULL));
+        usleep(round % 3 * 200);
+        OK(carpool_group_wake(NULL, 60, NULL));
+        usleep(round % 4 * 8000);
+    }
+    return NULL;
+}
+
+static void *open_until_told(void *context) {
+    pair *pair = context;
+    while (atomic_load(&pair->threads) <= THREADS) {
+        carpool_remote *another = NULL;
+        OK(carpool_remote_open(pair->peer, "kv", 60, &another));
+        OK(strcmp(carpool_remote_transport(another), carpool_remote_transport(pair->theirs)));
+        carpool_remote_close(another);
+        usleep(3000);
+    }
+    return NULL;
+}
+
+static void threads_carry_on_through_sleeps(void **state) {
+    card = *state;
+    suspends = true;
+    for (size_t kind = 0; kind < COUNT_OF(transports); kind += card ? 2 : 1) {
+        pair pair;
+        pthread_t threads[THREADS + 2];
+        pair_open(&pair, transports[kind]);
+        for (int i = 0; i < THREADS + 2; i++)
+            OK(pthread_create(&threads[i], NULL,
+                              i < THREADS ? write_and_read_back
+                              : i % 2     ? sleep_until_told
+                                          : open_until_told,
+                              &pair));
+        for (int i = 0; i < THREADS + 2; i++) {
+            atomic_fetch_add(&pair.threads, i == THREADS);
+            OK(pthread_join(threads[i], NULL));
+        }
+        pair_close(&pair, kind);
+    }
+    card = NULL;
+    suspends = false;
+}
+
+static void *count_up(void *context) {
+    pair *pair = context;
+    carpool_atomic add = {pair->theirs, .operation = CARPOOL_ADD, .value = 1};
+    for (uint64_t round = 0, last = 0; round < 1000; round++) {
+        carpool_request *request = NULL;
+        OK(carpool_peer_atomic(pair->peer, &add, NULL, &request));
+        OK(carpool_request_wait(request, 60));
+        REQUIRE(carpool_request_value(request) >= last);
+        last = carpool_request_value(request) + 1;
+        carpool_request_close(request);
+    }
+    return NULL;
+}
+
+static void threads_count_on_one_word(void **state) {
+    (void)state;
+    for (size_t kind = 0; kind < COUNT_OF(transports); kind++) {
+        pair pair;
+        pthread_t threads[THREADS];
+        pair_open(&pair, transports[kind]);
+        for (int i = 0; i < THREADS; i++)
+            OK(pthread_create(&threads[i], NULL, count_up, &pair));
+        for (int i = 0; i < THREADS; i++)
+            OK(pthread_join(threads[i], NULL));
+        assert_int_equal(atomic_load((_Atomic uint64_t *)carpool_buffer_address(pair.buffer)),
+                         THREADS * 1000);
+        pair_close(&pair, kind);
+    }
+}
+
+static void connecting_can_be_dropped_at_any_point(void **state) {
+    (void)state;
+    carpool_engine_options listening = {sizeof listening, .listen = "127.0.0.1:0"};
+    carpool_peer_options forced = {sizeof forced, .transport = "tcp"};
+    carpool_engine *target = NULL;
+    OK(carpool_engine_create(&listening, &target));
+    for (unsigned round = 0; round < 60; round++) {
+        carpool_engine *engine = NULL;
+        carpool_request *request = NULL;
+        OK(carpool_engine_create(NULL, &engine));
+        OK(carpool_peer_connect_async(engine, carpool_engine_address(target), &forced, &request));
+        usleep(round * 30);
+        if (round % 3 == 0)
+            carpool_request_cancel(request);
+        if (round % 3 == 1)
+            OK(carpool_request_wait(request, 60));
+        carpool_peer *peer = carpool_request_peer(request);
+        REQUIRE(peer || round % 3 != 1);
+        carpool_request_close(request);
+        OK(carpool_engine_close(engine));
+        carpool_peer_close(peer);
+    }
+    OK(carpool_engine_close(target));
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         WITH_DAEMON(everything_can_be_closed_mid_transfer_in_any_order),
         WITH_DAEMON(threads_share_one_peer),
         WITH_DAEMON(nothing_lands_after_a_fence),
+        WITH_DAEMON(connecting_can_be_dropped_at_any_point),
+        WITH_DAEMON(threads_count_on_one_word),
+        WITH_DAEMON(threads_carry_on_through_sleeps),
+        cmocka_unit_test_prestate_setup_teardown(threads_carry_on_through_sleeps, start_daemon,
+                                                 stop_daemon, "cuda:0"),
         WITH_DAEMON(every_ending_stops_threads_that_are_posting),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -84,7 +84,7 @@ static void a_gate_counts_the_copies_that_a_fence_must_await(void **state) {
 static void a_gate_closes_for_good_but_never_by_counting(void **state) {
     (void)state;
     gate gate = {0};
-    gate_set_ticket(&gate, ~TICKET_CLOSED);
+    gate_set_ticket(&gate, TICKET_COUNT);
     gate_fence(&gate, false);
     assert_true(gate_enter(&gate, 0));
     gate_set_ticket(&gate, TICKET_DEREGISTERED);

@@ -146,7 +146,10 @@ def fd_count(pid="self"):
 
 def returns_to(before, measure):
     """Waits until no count is higher than before: another process may be yet to close an fd."""
-    eventually(lambda: all(now <= then for now, then in zip(measure(), before, strict=True)))
+    try:
+        eventually(lambda: all(now <= then for now, then in zip(measure(), before, strict=True)))
+    except AssertionError:
+        raise AssertionError(f"{before} has grown to {measure()}") from None
 
 
 def pool_mappings(pid="self"):

@@ -217,6 +217,7 @@ def test_plain_memory_needs_no_daemon(spawn, daemon):
 
 @main_routes
 def test_closing_an_engine_wakes_its_threads_and_frees_everything(pair):
+    _first = carpool.alloc(1)  # which makes the process's connection, and its agent
     gc.collect()
     before = fd_count(), pool_mappings(), len(os.listdir("/proc/self/task"))
     engine = carpool.TransferEngine()

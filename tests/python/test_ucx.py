@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import carpool
-from pairs import Pair
+from pairs import ENDLESS, SERVE, SIZE, Pair
 from support import ROOT, needs_root
 
 CURRENT = Path(importlib.util.find_spec("libucx").origin).parent / "lib"
@@ -36,12 +36,13 @@ def test_the_suite_passes_with_a_current_ucx(spawn):
 def test_ucx_is_a_quiet_guest(spawn, libraries, capfd):
     child = spawn(LD_LIBRARY_PATH=libraries)
     child("""
-import ctypes, pathlib
+import ctypes, pathlib, subprocess
 def state():
     status = pathlib.Path('/proc/self/status').read_text()
     caught = int(status.split('SigCgt:')[1].split()[0], 16) & 0x7FFFFFFF
     calls = (ctypes.CDLL('libc.so.6')[name] for name in ('mmap', 'munmap', 'madvise', 'brk'))
-    return caught, [ctypes.string_at(call, 16) for call in calls]
+    variables = subprocess.getoutput("env | sort")
+    return caught, variables, [ctypes.string_at(call, 16) for call in calls]
 """)
     before = child("state()")
     child(JOIN + "; peer.read(engine.register(bytearray(1)), peer.region('x'), [(0, 0, 1)]).wait()")
@@ -78,3 +79,19 @@ def test_a_fence_waits_for_a_stopped_peers_answer(spawn):
             call(timeout=0.3)
     writer.kill()
     region.deregister(timeout=30)
+
+
+@pytest.mark.parametrize("verb", ["read", "write"])
+def test_with_a_current_ucx_a_target_outlives_peers_that_are_killed_mid_batch(spawn, verb):
+    target = spawn(LD_LIBRARY_PATH=str(CURRENT))
+    target(SERVE, listen=None, size=SIZE, pooled=False)
+    for _ in range(4):
+        victim = spawn(LD_LIBRARY_PATH=str(CURRENT))
+        victim(
+            "engine = carpool.TransferEngine(); peer = engine.connect(to, 'ucx')",
+            to=target("engine.address"),
+        )
+        victim("ends = engine.register(np.ones(size, np.uint8)), peer.region('kv')", size=SIZE)
+        victim(f"peer.{verb}(*ends, spans); time.sleep(0.02)", spans=ENDLESS[:1000])
+        victim.kill()
+        target("region.fence(timeout=30)")

@@ -45,6 +45,7 @@ void ucx_end(carpool_peer *peer) {
         return;
     peer->ucx = NULL;
     epoll_ctl(peer->engine->ucx->poller.epoll_fd, EPOLL_CTL_DEL, session->fd, NULL);
+    ucx_drain_flights(session);
     session->plugin->close(session->worker);
     ucx_drop_flights(session);
     free(session);

@@ -2,10 +2,12 @@
  * passes through staging. */
 #include "transfer/transports/ucx_session.h"
 
+#include <sched.h>
 #include <stdlib.h>
 
 #define WINDOW (8 * MIB)
 #define MOST_FLIGHTS 64
+#define LAST_CHANCE (200 * MILLISECOND)
 
 typedef struct ucx_flight {
     STAILQ_ENTRY(ucx_flight) link;
@@ -40,6 +42,20 @@ static ucx_flight *take_first(ucx_session *session) {
     session->flight_bytes -= first->size;
     session->flight_count--;
     return first;
+}
+
+/* Closing under a write makes the software transports of UCX 1.13 abort at the other end. So a peer
+ * that is still there gets a moment to finish. */
+void ucx_drain_flights(ucx_session *session) {
+    instant limit = clock_now() + LAST_CHANCE;
+    const char *failure = NULL;
+    for (ucx_flight *first = NULL; !failure && (first = STAILQ_FIRST(&session->flights)) &&
+                                   clock_now() < MIN(limit, first->request->give_up_at);) {
+        if (session->plugin->finish(first->batch))
+            finish(take_first(session));
+        else if (!session->plugin->progress(session->worker, &failure))
+            sched_yield();
+    }
 }
 
 void ucx_drop_flights(ucx_session *session) {

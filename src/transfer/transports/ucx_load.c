@@ -6,7 +6,9 @@
 
 #include <dlfcn.h>
 #include <glob.h>
+#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 /* A container may see the machine's ports without being given a device. */
 bool ucx_finds_rdma(void) {
@@ -25,20 +27,45 @@ bool ucx_finds_rdma(void) {
     return active;
 }
 
+/* As it loads, UCX patches mmap and the like, takes signals and begins to print, unless its
+ * variables say otherwise. They are set for just that time. setenv() could free the array under
+ * another thread's getenv(), so the array is replaced, and the old one left alone. */
+static void *load_quietly(const char *path) {
+    static char *const settings[] = {"UCX_MEM_EVENTS=no",           "UCX_MEM_MMAP_HOOK_MODE=none",
+                                     "UCX_MEM_CUDA_HOOK_MODE=none", "UCX_MEMTYPE_CACHE=no",
+                                     "UCX_HANDLE_ERRORS=none",      "UCX_ERROR_SIGNALS=",
+                                     "UCX_DEBUG_SIGNO=0",           "UCX_LOG_LEVEL=fatal"};
+    char names[COUNT_OF(settings)][32];
+    size_t count = 0, added = 0;
+    while (environ && environ[count])
+        count++;
+    char **grown = calloc(count + COUNT_OF(settings) + 1, sizeof *grown);
+    for (size_t i = 0; grown && i < count; i++)
+        grown[i] = environ[i];
+    for (size_t i = 0; grown && i < COUNT_OF(settings); i++) {
+        text_copy(names[added], strcspn(settings[i], "=") + 1, settings[i]);
+        if (!getenv(names[added]))
+            grown[count + added++] = settings[i];
+    }
+    if (grown)
+        __atomic_store_n(&environ, grown, __ATOMIC_RELEASE); /* so that its entries are seen */
+    void *library = dlopen(path, RTLD_NOW | RTLD_NODELETE);
+    while (added)
+        unsetenv(names[--added]);
+    return library; // NOLINT(clang-analyzer-unix.Malloc): the array is the environment now
+}
+
 static int load_plugin(const ucx_plugin **loaded) {
     char path[PATH_MAX];
     int status = path_beside_code(UCX_PLUGIN_FILE, path);
     if (status < 0)
         return -ENOTSUP;
-    bool had_ucx = dlopen("libucs.so.0", RTLD_LAZY | RTLD_NOLOAD);
-    void *library = dlopen(path, RTLD_NOW | RTLD_NODELETE);
+    void *library = load_quietly(path);
     const ucx_plugin *plugin = library ? dlsym(library, UCX_PLUGIN_SYMBOL) : NULL;
     if (!plugin)
         return fail(ENOTSUP, "the plugin for UCX does not load: %s", dlerror());
     if (strcmp(plugin->version, CARPOOL_VERSION) != 0)
         return fail(ENOTSUP, "%s is from another release of Carpool", path);
-    if (!had_ucx)
-        plugin->tame();
     *loaded = plugin;
     return 0;
 }

@@ -32,8 +32,6 @@ typedef struct ucx_transfer {
 typedef struct ucx_plugin {
     const char *version; /* Carpool's; the two are built together */
 
-    /* Once, if UCX came into the process with the plugin: undoes what it did on loading. */
-    void (*tame)(void);
     /* A context lasts for ever. `software` allows UCX's own TCP. */
     const char *(*start)(bool software, ucx_context **context);
     /* `kind` is a device kind's name. */

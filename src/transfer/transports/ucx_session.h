@@ -60,5 +60,6 @@ bool ucx_serve_key(carpool_peer *peer);
 /* Lands and posts what it can, and gives whether it did. It may release the lock. */
 bool ucx_serve_flights(carpool_peer *peer);
 
-/* Any thread may, once the worker is closed. */
+/* Any thread may, before and after closing the worker. */
+void ucx_drain_flights(ucx_session *session);
 void ucx_drop_flights(ucx_session *session);

@@ -1,0 +1,178 @@
+/* A libFuzzer target for all that an engine reads from a peer that has the secret.
+ *
+ * An input is a list of steps, each of which sends bytes on the link or on a stream, or has the
+ * engine fence or post. Most steps build a frame from a few small numbers, so that the fuzzer soon
+ * gets past the checks of sizes. The sanitizers guard the regions' bounds. */
+#include "base/fork.h"
+#include "transfer/request.h"
+#include "transfer/transports/pump.h"
+#include "transfer/transports/stream.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define SIZE 200
+#define LARGE (40 * KIB)
+#define REQUIRE(condition) ((condition) ? (void)0 : (fputs(#condition "\n", stderr), abort()))
+
+typedef struct input {
+    const uint8_t *at, *end;
+} input;
+
+typedef struct session {
+    carpool_peer *peer;
+    int link, stream;
+    carpool_remote *remote;
+} session;
+
+static carpool_engine *engine;
+static carpool_region *writable, *sealed, *landing;
+static char *sealed_bytes;
+
+static uint8_t take(input *in) {
+    return in->at < in->end ? *in->at++ : 0;
+}
+
+static uint64_t take_number(input *in) {
+    static const uint64_t edges[] = {LARGE, MIB, MIB + 1, UINT32_MAX, INT64_MAX, UINT64_MAX - 3};
+    uint8_t byte = take(in);
+    return byte < 250 ? byte : edges[byte - 250];
+}
+
+static carpool_region *add_region(const char *name, carpool_access access, char *bytes,
+                                  size_t size) {
+    carpool_region *region = NULL;
+    carpool_region_options options = {sizeof options, .name = name, .access = access};
+    REQUIRE(carpool_region_register(engine, bytes, size, &options, &region) == 0);
+    return region;
+}
+
+static void set_up(void) {
+    static char secret[] = "CARPOOL_SECRET_FILE=/proc/version";
+    putenv(secret);
+    REQUIRE(carpool_engine_create(NULL, &engine) == 0);
+    writable = add_region("w", CARPOOL_READ_WRITE, calloc(1, SIZE), SIZE);
+    sealed = add_region("r", CARPOOL_READ, sealed_bytes = calloc(1, SIZE), SIZE);
+    landing = add_region(NULL, CARPOOL_READ, calloc(1, LARGE), LARGE);
+}
+
+static void send_frame(int fd, frame_header header, const void *body) {
+    socket_send(fd, &header, sizeof header, NULL);
+    socket_send(fd, body, header.size, NULL);
+}
+
+/* Until the engine has read all that it will. */
+static void settle(const session *own) {
+    static char rubbish[64 * KIB];
+    for (bool busy = true; busy;) {
+        engine_lock(engine);
+        busy = !own->peer->end_reason && link_receive(own->peer);
+        for (unsigned i = 0; i < own->peer->stream_count; i++)
+            busy |= own->peer->streams[i]->ready;
+        engine_pause(engine);
+        engine_release(engine);
+        busy |= socket_receive(own->link, rubbish, sizeof rubbish, NULL) > 0;
+        busy |= socket_receive(own->stream, rubbish, sizeof rubbish, NULL) > 0;
+    }
+}
+
+/* As after a handshake over TCP, with both regions looked up and one of the peer's open. */
+static void begin(session *own) {
+    int link[2], stream[2];
+    REQUIRE(unix_pair(link) == 0 && unix_pair(stream) == 0);
+    *own =
+        (session){.link = link[1], .stream = stream[1], .remote = calloc(1, sizeof *own->remote)};
+    engine_lock(engine);
+    REQUIRE(own->remote && link_create(engine, link[0], false, &own->peer) == 0);
+    carpool_peer *peer = own->peer;
+    peer->state = LINK_OPEN;
+    link_add_user(peer);
+    stream_adopt(peer, stream[0]);
+    *own->remote = (carpool_remote){.id = ++peer->last_grant,
+                                    .peer = peer,
+                                    .offer = {LARGE, .flags = OFFER_WRITABLE | OFFER_SUSPENDS},
+                                    .transport = &tcp_transport,
+                                    .gate = &own->remote->own_gate,
+                                    .references = 1,
+                                    .listed = true,
+                                    .answered = true,
+                                    .attached = true};
+    REQUIRE(tsearch(own->remote, &peer->remotes, compare_ids));
+    LIST_INSERT_HEAD(&peer->remote_list, own->remote, link);
+    link_add_user(peer);
+    engine_release(engine);
+    send_frame(own->link, (frame_header){FRAME_LOOKUP, .size = 1, .grant = 1}, "w");
+    send_frame(own->link, (frame_header){FRAME_LOOKUP, .size = 1, .grant = 2}, "r");
+    settle(own);
+}
+
+static void send_built_frame(int fd, input *in) {
+    static uint64_t body[LARGE / 8 + 64];
+    frame_header header = {.kind = take(in) % (FRAME_KINDS + 1)};
+    uint8_t small = take(in);
+    header.grant = small & 3;
+    header.value = small >> 2 & 1;
+    header.count = small >> 3 & 3;
+    header.status = small >> 5 == 7 ? take(in) : 0;
+    uint64_t size = header.count * sizeof(frame_range);
+    for (size_t i = 0; i < 6; i++) {
+        body[i] = take_number(in);
+        size += header.kind == FRAME_WRITE && i % 2 && i < 2 * header.count ? body[i] : 0;
+    }
+    body[3] |= header.kind == FRAME_ATOMIC ? (uint64_t)take(in) << 8 : 0;
+    header.size = (uint32_t)MIN(size + take_number(in), sizeof body);
+    send_frame(fd, header, body);
+}
+
+static void post(const session *own, uint8_t kind) {
+    carpool_request *request = NULL;
+    carpool_atomic signal = {own->remote, .operation = CARPOOL_ADD};
+    carpool_request_options options = {sizeof options, .notify = kind & 4 ? "" : NULL,
+                                       .signal = kind & 8 ? &signal : NULL};
+    REQUIRE((kind & 1 ? carpool_peer_write : carpool_peer_read)(
+                own->peer, landing, own->remote, &(carpool_span){.length = kind & 2 ? LARGE : 8}, 1,
+                &options, &request) == 0);
+    if (kind & 16)
+        carpool_request_cancel(request);
+    carpool_request_close(request);
+}
+
+static void take_step(const session *own, input *in) {
+    uint8_t step = take(in);
+    int fd = step & 1 ? own->stream : own->link;
+    if ((step >> 1) % 8 == 0) {
+        size_t size = take(in);
+        size = MIN(size, (size_t)(in->end - in->at));
+        socket_send(fd, in->at, size, NULL);
+        in->at += size;
+    } else if ((step >> 1) % 8 == 1) {
+        post(own, take(in));
+    } else if ((step >> 1) % 8 == 2) {
+        carpool_region_fence(step & 1 ? writable : sealed, NULL, 0);
+    } else {
+        send_built_frame(fd, in);
+    }
+    settle(own);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
+    if (!engine)
+        set_up();
+    session own;
+    begin(&own);
+    for (input in = {bytes, bytes + size}; in.at < in.end;)
+        take_step(&own, &in);
+    carpool_peer_disconnect(own.peer);
+    carpool_remote_close(own.remote);
+    carpool_peer_close(own.peer);
+    fd_close(&own.link);
+    fd_close(&own.stream);
+    for (carpool_notification *each = NULL; carpool_notification_receive(engine, 0, &each) == 0;)
+        carpool_notification_close(each);
+    REQUIRE(memcmp(sealed_bytes, (char[SIZE]){0}, SIZE) == 0);
+    engine_lock(engine);
+    REQUIRE(LIST_EMPTY(&engine->peers) && LIST_EMPTY(&engine->requests));
+    engine_release(engine);
+    return 0;
+}
