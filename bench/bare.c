@@ -6,10 +6,12 @@
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/uio.h>
 
 #define BATCH 32
 #define MAX_THREADS 64
+#define STEP_BYTES (1 << 20)
 
 typedef struct job {
     char *const *local, *const *remote; /* the blocks' addresses; `count` is a multiple of BATCH */
@@ -75,4 +77,43 @@ void bare_copy(char *const *local, char *const *remote, size_t count, size_t siz
     while (running)
         pthread_join(started[--running], NULL);
     atomic_thread_fence(memory_order_seq_cst); /* drains this thread's non-temporal stores */
+}
+
+typedef struct share {
+    char *const *blocks;
+    size_t count, size;
+    bool sending;
+    int fd;
+} share;
+
+/* A blocking call moves all of its bytes, unless it fails. */
+static void *stream_share(void *context) {
+    const share *own = context;
+    for (size_t at = 0; at < own->count;) {
+        struct iovec parts[1024];
+        struct msghdr message = {.msg_iov = parts};
+        for (; at < own->count && message.msg_iovlen < 1024 &&
+               message.msg_iovlen * own->size < STEP_BYTES;
+             at++)
+            parts[message.msg_iovlen++] = (struct iovec){own->blocks[at], own->size};
+        if ((own->sending ? sendmsg(own->fd, &message, 0)
+                          : recvmsg(own->fd, &message, MSG_WAITALL)) <= 0)
+            break;
+    }
+    return NULL;
+}
+
+/* One end of a transfer over sockets, with a thread for each. The caller verifies the result. */
+void bare_stream(char *const *blocks, size_t count, size_t size, bool sending, const int *fds,
+                 int fd_count) {
+    share shares[MAX_THREADS];
+    pthread_t threads[MAX_THREADS];
+    int running = 0;
+    for (size_t i = 0, parts = (size_t)fd_count; i < parts && i < MAX_THREADS; i++) {
+        size_t first = count * i / parts;
+        shares[i] = (share){blocks + first, count * (i + 1) / parts - first, size, sending, fds[i]};
+        running += pthread_create(&threads[running], NULL, stream_share, &shares[i]) == 0;
+    }
+    while (running)
+        pthread_join(threads[--running], NULL);
 }

@@ -88,9 +88,15 @@ class Remote:
         self.process.start()
         theirs.close()
 
-    def __call__(self, method: str, *arguments: Any) -> Any:
+    def begin(self, method: str, *arguments: Any) -> None:
         self._pipe.send((method, *arguments))
+
+    def finish(self) -> Any:
         return self._pipe.recv()
+
+    def __call__(self, method: str, *arguments: Any) -> Any:
+        self.begin(method, *arguments)
+        return self.finish()
 
     def close(self) -> None:
         self._pipe.send(None)

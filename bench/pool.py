@@ -10,7 +10,13 @@ from typing import Any
 from harness import OURS, Footprint, Result
 
 # By the first word of the work, and the method.
-TARGETS = {("allocate,", "mmap"): 3, ("sleep", "write"): 0.8, ("wake", "read into new memory"): 0.8}
+TARGETS = {
+    ("allocate,", "mmap"): 3,
+    ("sleep", "write"): 0.8,
+    ("wake", "read into new memory"): 0.8,
+    ("read", "bare socket, blocking"): 0.9,
+    ("read", "bare socket, spinning"): 0.9,
+}
 
 
 def works(suite: str) -> Iterator[tuple[str, list[dict[str, Any]]]]:

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import network
 import pool
 import segments
 import transfers
@@ -18,6 +19,8 @@ from harness import OURS, Footprint, Result
 SUITES = (
     "blocks",
     "small",
+    "tcp",
+    "crowd",
     "attach",
     "load",
     "workers",
@@ -115,7 +118,9 @@ def main() -> int:
     with own_daemon() as daemon_pid:
         for suite in arguments.suites or SUITES:
             (run,) = (
-                vars(each)[suite] for each in (transfers, segments, pool) if suite in vars(each)
+                vars(each)[suite]
+                for each in (transfers, network, segments, pool)
+                if suite in vars(each)
             )
             for result in run(daemon_pid) if suite == "idle" else run():
                 met &= show(result)

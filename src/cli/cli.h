@@ -17,7 +17,7 @@ typedef struct repeated {
 typedef struct arguments {
     char **words; /* what is not an option */
     int word_count;
-    bool json, all, replace, force, detach, reserve;
+    bool json, all, replace, force, detach, reserve, quick;
     const char *device, *mode, *idle_exit, *priority, *timeout, *listen;
     repeated pools, quotas, memories, models;
 } arguments;

@@ -36,6 +36,7 @@ static const struct option options[] = {
     {"memory", required_argument, NULL, 'M'},
     {"timeout", required_argument, NULL, 't'},
     {"model", required_argument, NULL, 'o'},
+    {"quick", no_argument, NULL, 'Q'},
     {"listen", required_argument, NULL, 'l'},
     {0},
 };
@@ -71,13 +72,13 @@ static const subcommand subcommands[] = {
     {"wake", command_wake, "t", 1, 1, "JOB|PID [--timeout SECONDS]",
      "make such a job resident ahead of its next turn",
      "  --timeout SECONDS   how long to wait for room and for the copying (default: 60)\n"},
-    {"bench", command_bench, "jdo", 0, INT_MAX, "[SUITE...] [--device D] [--model M]... [--json]",
+    {"bench", command_bench, "jdoQ", 0, INT_MAX,
+     "[SUITE...] [--device D] [--model M]... [--quick] [--json]",
      "measure this machine, beside its limits",
-     "  Suites: blocks, small, tcp, attach, load, alloc, sleep, scale (the default is all of "
-     "those), "
-     "and\n"
-     "  switch, which needs PyTorch and transformers. They need 6 GiB of memory and 2 GiB of "
-     "disk.\n"
+     "  Suites: blocks, small, tcp, latency, attach, load, alloc, sleep and scale, which are the\n"
+     "  default; and switch, which needs PyTorch and transformers. They need 6 GiB of memory and\n"
+     "  2 GiB of disk.\n"
+     "  --quick      one round of each: it shows that they run, and no more\n"
      "  --device D   for load, alloc, sleep and switch (default: host)\n"
      "  --model M    twice, for switch: a folder or a name on Hugging Face (default: two "
      "GPT-2s)\n"},
@@ -117,6 +118,7 @@ static int store(arguments *arguments, int letter) {
     arguments->mode = letter == 'm' ? optarg : arguments->mode;
     arguments->idle_exit = letter == 'i' ? optarg : arguments->idle_exit;
     arguments->listen = letter == 'l' ? optarg : arguments->listen;
+    arguments->quick |= letter == 'Q';
     arguments->reserve |= letter == 'R';
     arguments->priority = letter == 'P' ? optarg : arguments->priority;
     arguments->timeout = letter == 't' ? optarg : arguments->timeout;

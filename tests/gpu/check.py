@@ -46,10 +46,17 @@ def plan(folder, rehearse, doubles):
         "machine": (30, [[sys.executable, "-c", MACHINE], [*CARPOOL, "devices"]]),
         "questions": (40, [[sys.executable, ROOT / "tests/gpu/questions.py"]]),
         "bench": (50, [[*CARPOOL, "bench", "alloc", "sleep", "load", "--device", "cuda:0"]]),
-        "pytorch": (90, [[*pytest, "tests/python/test_torch_groups.py"]]),
-        "conformance": (170, [[*pytest, "tests/python/test_conformance.py"]]),
+        "pytorch": (85, [[*pytest, "tests/python/test_torch_groups.py"]]),
+        "conformance": (125, [[*pytest, "tests/python/test_conformance.py"]]),
+        "transfers": (
+            70,
+            [
+                [sys.executable, ROOT / "tests/gpu/transfers.py"],
+                [*pytest, "-k", "not ucx", "tests/python/test_card_transfers.py"],
+            ],
+        ),
         "switch": (
-            85,
+            70,
             [
                 [sys.executable, "-c", MODELS, folder],
                 [*CARPOOL, "bench", "switch", *models, "--device", "host" if rehearse else "cuda"],

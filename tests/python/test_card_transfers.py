@@ -94,7 +94,7 @@ def every_pairing(far, device, forced):
         near = make(own, device)
         mine = engine.register(near)
         for kind, transport in expected.items():
-            if forced == "ucx" and kind in ("pool", "ordinary") and device.is_double:
+            if forced == "ucx" and kind in ("pool", "ordinary"):
                 with pytest.raises(OSError, match=f"UCX has no support for {device.kind}"):
                     peer.region(kind)
                 continue
@@ -104,8 +104,6 @@ def every_pairing(far, device, forced):
 
 @pytest.mark.parametrize("forced", [None, "tcp", "ucx"])
 def test_every_kind_of_memory_reaches_every_other(device, drive, forced):
-    if forced == "ucx" and not device.is_double:
-        pytest.skip("this machine's UCX may have no support for the card")
     drive(every_pairing, device, forced)
 
 

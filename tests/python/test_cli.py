@@ -104,7 +104,7 @@ def test_the_package_installs_the_command():
 
 
 def test_bench_runs_every_suite_and_leaves_nothing():
-    rows = listing("bench")
-    assert len({row["work"] for row in rows}) == 18
+    rows = listing("bench", "--quick")
+    assert len({row["work"] for row in rows}) == 25
     assert all(row["seconds"] > 0 and row["cpu_seconds"] != 0 for row in rows)
     assert (carpool.segments(), used()) == ([], 0)

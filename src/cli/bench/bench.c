@@ -14,9 +14,12 @@
 static const struct {
     const char *name;
     suite *run;
-} suites[] = {{"blocks", suite_blocks}, {"small", suite_small}, {"tcp", suite_tcp},
-              {"attach", suite_attach}, {"load", suite_load},   {"alloc", suite_alloc},
-              {"sleep", suite_sleep},   {"scale", suite_scale}, {"switch", suite_switch}};
+} suites[] = {{"blocks", suite_blocks},   {"small", suite_small},   {"tcp", suite_tcp},
+              {"latency", suite_latency}, {"attach", suite_attach}, {"load", suite_load},
+              {"alloc", suite_alloc},     {"sleep", suite_sleep},   {"scale", suite_scale},
+              {"switch", suite_switch}};
+
+static unsigned most_rounds;
 
 static uint64_t pattern_word(uint64_t index) {
     return (index + 1) * 0x9e3779b97f4a7c15;
@@ -103,7 +106,7 @@ static double median(double *values, unsigned count) {
 int trial_run(const trial *trial, json_t *rows) {
     double wall[MAX_CONTENDERS][MAX_ROUNDS], processor[MAX_CONTENDERS][MAX_ROUNDS];
     uint64_t messages[MAX_CONTENDERS] = {0};
-    unsigned count = 0, rounds = MIN(trial->rounds, MAX_ROUNDS);
+    unsigned count = 0, rounds = MIN(trial->rounds, most_rounds);
     while (count < MAX_CONTENDERS && trial->contenders[count].name)
         count++;
     for (unsigned round = 0; round < rounds; round++) {
@@ -156,6 +159,7 @@ int command_bench(const arguments *arguments) {
             return fail(EINVAL, "there is no suite \"%s\"; see 'carpool bench --help'",
                         arguments->words[i]);
     }
+    most_rounds = arguments->quick ? 1 : MAX_ROUNDS;
     json_t *rows = json_array();
     int status = 0;
     for (size_t i = 0; i < COUNT_OF(suites) && status == 0; i++)

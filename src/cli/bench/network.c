@@ -1,5 +1,5 @@
-/* The suite "tcp": the loopback, beside bare sockets. Those have as many connections as Carpool, a
- * thread for each at both ends, and nothing to say to each other but the bytes. */
+/* The suites "tcp" and "latency": the loopback, beside bare sockets. Those have as many connections
+ * as Carpool, a thread for each at both ends, and nothing to say to each other but the bytes. */
 #include "base/fork.h"
 #include "base/socket.h"
 #include "base/text.h"
@@ -216,23 +216,37 @@ static int open_connections(job *job) {
     return status;
 }
 
-int suite_tcp(const arguments *arguments, json_t *rows) {
+static int try_all_blocks(job *job, json_t *rows) {
     static const uint64_t works[][2] = {{16 * KIB, 8192}, {4 * KIB, 8192}, {MIB, 128}};
-    (void)arguments;
+    int status = 0;
+    for (size_t i = 0; i < 2 * COUNT_OF(works) && status == 0; i++)
+        status = try_blocks(job, i % 2 == 0, works[i / 2][0], works[i / 2][1], rows);
+    return status;
+}
+
+static int with_connections(int (*run)(job *, json_t *), json_t *rows) {
     job job = {.pair.socket = -1};
     int status = open_connections(&job);
     if (status == 0)
         status = pair_open(&job.pair, true, "tcp", &job);
     for (unsigned i = 0; i < job.count; i++)
         fd_close(&job.far[i]);
-    for (size_t i = 0; i < 2 * COUNT_OF(works) && status == 0; i++)
-        status = try_blocks(&job, i % 2 == 0, works[i / 2][0], works[i / 2][1], rows);
     if (status == 0)
-        status = try_small(&job, rows);
+        status = run(&job, rows);
     for (unsigned i = 0; i < job.count; i++) {
         shutdown(job.near[i], SHUT_RDWR);
         fd_close(&job.near[i]);
     }
     pair_close(&job.pair);
     return status;
+}
+
+int suite_tcp(const arguments *arguments, json_t *rows) {
+    (void)arguments;
+    return with_connections(try_all_blocks, rows);
+}
+
+int suite_latency(const arguments *arguments, json_t *rows) {
+    (void)arguments;
+    return with_connections(try_small, rows);
 }
