@@ -80,7 +80,8 @@ if(CMAKE_C_COMPILER_ID STREQUAL GNU AND NOT CARPOOL_DEVELOPER)
 endif()
 
 # Loaded when needed, so that a machine without UCX can still run the rest.
-pkg_check_modules(ucx IMPORTED_TARGET ucx>=1.13)
+# Not from CMake's prefixes, which under pip include wheels of UCX with broken .pc files.
+pkg_check_modules(ucx NO_CMAKE_PATH IMPORTED_TARGET ucx>=1.13)
 if(ucx_FOUND)
   add_library(carpool_ucx MODULE src/ucx/plugin.c)
   target_link_libraries(carpool_ucx PRIVATE PkgConfig::ucx)
