@@ -38,12 +38,19 @@ need_python_packages() {
     "$venv/bin/python" -m pip install --quiet --disable-pip-version-check --no-compile "$@"
 }
 
+# The same, several times faster for PyTorch. uv does not read pip's settings, so it may fail.
+need_many_python_packages() {
+    need_python_packages uv
+    "$venv/bin/uv" pip install --quiet --native-tls --no-cache --python "$venv" "$@" 2>/dev/null ||
+        need_python_packages "$@"
+}
+
 # Builds this checkout into the virtual environment, with the Python packages that pip is given.
 need_carpool() {
     need_packages build-essential ca-certificates cmake libevent-dev libjansson-dev libsodium-dev \
         ninja-build pkg-config python3-dev python3-venv
     say "Installing Python packages"
-    need_python_packages 'scikit-build-core>=0.10' "$@"
+    need_many_python_packages 'scikit-build-core>=0.10' "$@"
     say "Building Carpool"
     need_python_packages --no-build-isolation --no-deps --force-reinstall \
         --config-settings "build-dir=$root/build/wheel" "$root"

@@ -465,8 +465,8 @@ def test_dlpack_names_the_device(device):
             memoryview(buffer)
         with pytest.raises(BufferError):
             buffer.__dlpack__(dl_device=(1, 0), copy=False)
-        with pytest.raises(ValueError, match="host memory"), carpool.TransferEngine() as engine:
-            engine.register(buffer)
+        with carpool.TransferEngine() as engine:
+            assert engine.register(buffer).device == device
         carpool.publish("s", {}, device)
         with pytest.raises(ValueError, match="copied on write"):
             carpool.open("s", access="copy_on_write")

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+// NOLINTNEXTLINE(misc-redundant-expression): they may come to differ
 _Static_assert(STREAM_DATA_LIMIT <= STAGING_SIZE, "a frame fits in a piece of staging");
 
 void flow_begin(flow *flow, void *head, size_t head_size, const device *card) {

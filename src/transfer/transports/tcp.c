@@ -136,10 +136,11 @@ bool on_reply(carpool_peer *peer, frame *frame) {
         request_fail_refused(flight->request, flight->lane, refusal);
     if (live && !refusal && flight->lane && !flight->lane->local)
         flight->request->value = frame->header.value;
+    const carpool_region *local = live && !refusal && flight->lane ? flight->lane->local : NULL;
     const char *data = frame->body;
-    for (size_t i = 0; live && !refusal && i < flight->count; i++) {
+    for (size_t i = 0; local && i < flight->count; i++) {
         const carpool_span *piece = &flight->pieces[i];
-        memcpy(flight->lane->local->address + piece->local_offset, data, piece->length);
+        memcpy(local->address + piece->local_offset, data, piece->length);
         data += piece->length;
     }
     land_first(peer);
