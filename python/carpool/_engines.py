@@ -12,6 +12,12 @@ from carpool._requests import Data, Request, as_bytes
 _MOST_NOTIFICATIONS = 65536  # in one result, so that a busy sender cannot keep the call going
 
 
+def _address(address: str) -> str:
+    if not isinstance(address, str):
+        raise TypeError(f'an address is a str such as "10.0.0.1:7000", not {address!r}')
+    return address
+
+
 @dataclass(frozen=True)
 class Notification:
     data: bytes
@@ -74,14 +80,14 @@ class TransferEngine:
         """Both sides prove that they have the shared secret. `transport` forces "mapped", "copy",
         "ucx" or "tcp"; by default each region gets the fastest that can serve it."""
         limit = nonzero_seconds(timeout, "timeout")
-        return Peer(self, _native.peer_connect(self._handle, address, transport, limit))
+        return Peer(self, _native.peer_connect(self._handle, _address(address), transport, limit))
 
     def connect_async(
         self, address: str, transport: str | None = None, timeout: float | None = 10.0
     ) -> Request[Peer]:
         """Returns at once. The timeout is the request's deadline."""
         limit = nonzero_seconds(timeout, "timeout")
-        handle = _native.peer_connect_async(self._handle, address, transport, limit)
+        handle = _native.peer_connect_async(self._handle, _address(address), transport, limit)
         return Request(self, handle, lambda ended: Peer(self, _native.request_peer(ended)))
 
     def fileno(self) -> int:

@@ -114,8 +114,8 @@ class Region(AnyRegion):
     def fence(self, peer: "Peer | None" = None, timeout: float | None = 5.0) -> None:
         """On return, nothing that `peer` (None: anyone) posted earlier touches the region any more.
         Raises TimeoutError while a peer is stopped in the middle of a copy."""
-        if isinstance(peer, int | float):
-            raise TypeError("fence() takes a peer first; pass the timeout by name")
+        if peer is not None and not hasattr(peer, "incarnation"):
+            raise TypeError(f"fence() takes a peer first, not {peer!r}; pass the timeout by name")
         only = () if peer is None else (peer._handle,)
         _native.region_fence(self._open_handle(), seconds(timeout), *only)
 

@@ -110,6 +110,10 @@ static int prepare(const arguments *arguments, offering *jobs) {
     fd_close(&listener);
     if (status == 0 && sodium_init() < 0)
         status = fail(EIO, "libsodium does not start");
+    for (int i = 0; i < arguments->word_count; i++)
+        for (int earlier = 0; earlier < i; earlier++)
+            if (strcmp(arguments->words[i], arguments->words[earlier]) == 0)
+                return fail(EINVAL, "\"%s\" is given twice", arguments->words[i]);
     for (int i = 0; i < arguments->word_count && status == 0; i++)
         status = carpool_segment_open(arguments->words[i], &options, &jobs[i].segment);
     for (int i = 0; i < arguments->word_count && status == 0; i++)

@@ -190,10 +190,9 @@ void link_end(carpool_peer *peer, const char *reason) {
     link_close_if_drained(peer);
 }
 
-void link_abandon_after_reading(carpool_peer *peer, const char *reason) {
+void link_read_all(carpool_peer *peer) {
     for (int turns = 0; turns < LAST_TURNS && !peer->end_reason && link_receive(peer); turns++)
         continue;
-    link_abandon(peer, reason);
 }
 
 void link_lose(carpool_peer *peer) {

@@ -128,8 +128,6 @@ void link_serve(carpool_peer *peer);
 void link_end(carpool_peer *peer, const char *reason);
 /* The same, but left to engine_unlock(). */
 void link_abandon(carpool_peer *peer, const char *reason);
-/* The same, once what the peer sent before it went has been read. */
-void link_abandon_after_reading(carpool_peer *peer, const char *reason);
 /* The end of its socket's input has come. */
 void link_lose(carpool_peer *peer);
 void link_close_if_drained(carpool_peer *peer);
@@ -147,6 +145,8 @@ frame *link_send(carpool_peer *peer, frame_header header, const void *body);
 void link_flush(carpool_peer *peer);
 /* Gives whether anything came. */
 bool link_receive(carpool_peer *peer);
+/* Such as before giving up on a peer, whose last words may be there. */
+void link_read_all(carpool_peer *peer);
 /* Tells epoll what the link waits for now. */
 void link_watch(carpool_peer *peer);
 void link_discard_frames(carpool_peer *peer);

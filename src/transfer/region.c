@@ -96,6 +96,8 @@ static int pin_memory(carpool_region *region, const carpool_region_options *opti
     if (region->read_only && region->peers_write)
         return fail(EINVAL, "the memory is read-only, so peers cannot be allowed to write it");
     region->suspends = options->suspend && hold;
+    if (region->suspends && region->peers_write && hold->on_sleep == CARPOOL_CONSTANT)
+        return fail(EINVAL, "the memory is constant, so each sleep would undo what peers wrote");
     if (status == 0)
         status = find_card(region, options->device);
     if (status == 0 && region->card && *region->name)

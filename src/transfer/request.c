@@ -275,7 +275,9 @@ void request_fail_refused(carpool_request *request, const lane *lane, int code) 
     else if (code == ESTALE || (ticket & TICKET_DEREGISTERED))
         request_fail(request, ESTALE, "%s has deregistered the region \"%s\"", address, name);
     else if (code == 0 || code == ECANCELED)
-        request_fail(request, ECANCELED, "%s has fenced the region \"%s\"", address, name);
+        request_fail(
+            request, ECANCELED, "%s has fenced the region \"%s\"%s", address, name,
+            lane->remote->offer.flags & OFFER_SUSPENDS ? ", perhaps for a sleep or a discard" : "");
     else if (code == EIO)
         request_fail(request, EIO, "%s cannot copy to or from its card", address);
     else

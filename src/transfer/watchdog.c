@@ -25,10 +25,12 @@ instant review_deadlines(carpool_engine *engine, instant now) {
     }
     carpool_peer *peer = NULL, *next_peer = NULL;
     LIST_FOREACH_SAFE(peer, &engine->peers, link, next_peer) {
-        if (peer->ends_at > now)
+        if (peer->ends_at > now) {
             next = MIN(next, peer->ends_at);
-        else if (peer->ends_at && !peer->end_reason)
-            link_abandon_after_reading(peer, link_failure(0));
+        } else if (peer->ends_at && !peer->end_reason) {
+            link_read_all(peer);
+            link_abandon(peer, link_failure(0));
+        }
     }
     return MAX(next, now + DEADLINE_GRAIN);
 }

@@ -113,6 +113,7 @@ def test_mistakes_are_named(export, folder):
     assert "CARPOOL_SECRET_FILE" in pull(
         address, "model", status=1, CARPOOL_SECRET_FILE=folder / "other"
     )
+    assert "twice" in command("export", "a", "a", "--listen", "127.0.0.1:0", status=1)
     assert "--listen" in command("export", "model", status=2)
     assert "in use" in command("export", "model", "--listen", address, status=1)
     assert "absent" in command("export", "absent", "--listen", "127.0.0.1:0", status=1)

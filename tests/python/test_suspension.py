@@ -190,3 +190,9 @@ def test_a_sleep_that_fails_lets_transfers_go_on(owner, monkeypatch):
         owner.group.sleep()
     owner.far("write(4).wait(30)")
     assert owner.values() == {4}
+
+
+def test_peers_cannot_write_what_a_sleep_would_undo():
+    constant = carpool.Group("weights").alloc(8, on_sleep="constant")
+    with pytest.raises(ValueError, match="would undo"):
+        carpool.TransferEngine().register(constant, "weights", "rw", suspend=True)

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -95,3 +96,14 @@ def test_with_a_current_ucx_a_target_outlives_peers_that_are_killed_mid_batch(sp
         victim(f"peer.{verb}(*ends, spans); time.sleep(0.02)", spans=ENDLESS[:1000])
         victim.kill()
         target("region.fence(timeout=30)")
+
+
+def test_a_target_outlives_a_write_that_was_given_up_while_it_was_stopped(spawn):
+    pair = Pair(spawn(), "ucx")
+    pair.write([(0, 0, SIZE)]).wait()
+    time.sleep(0.01)
+    pair.far.stop()
+    with pytest.raises(carpool.DeadlineExceeded):
+        pair.write([(0, 0, SIZE)], deadline=0.1).wait()
+    pair.far.resume()
+    pair.far("region.fence(timeout=30); time.sleep(0.1)")

@@ -6,6 +6,7 @@
 #include <sys/epoll.h>
 
 #define SPIN (100 * MICROSECOND)
+#define PAUSE (100 * MILLISECOND)
 #define TURNS_PER_ROUND 16
 
 int ucx_open_session(carpool_peer *peer) {
@@ -124,14 +125,17 @@ static bool take_turn(carpool_peer *peer) {
         peer->ucx_has_keys = false;
         peer->ucx_has_keys |= ucx_serve_key(peer);
     }
+    /* After a pause the peer may have given up, and UCX 1.13 aborts if it cannot answer a write. */
+    if (peer->ucx && clock_now() - peer->ucx->busy_at > PAUSE)
+        link_read_all(peer);
     if (peer->end_reason || !peer->ucx)
         return peer->ucx_has_keys && !peer->end_reason;
     const char *failure = NULL;
     bool busy = peer->ucx->plugin->progress(peer->ucx->worker, &failure);
     peer->ucx_has_keys |= follow_greeting(peer->ucx, failure);
     if (failure && peer->ucx->connected) {
-        link_abandon_after_reading(peer,
-                                   "it has closed the connection or died, or UCX cannot reach it");
+        link_read_all(peer);
+        link_abandon(peer, "it has closed the connection or died, or UCX cannot reach it");
         return false;
     }
     busy |= ucx_serve_flights(peer);
