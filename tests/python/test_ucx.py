@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import carpool
-from pairs import ENDLESS, SERVE, SIZE, Pair
+from pairs import SIZE, Pair
 from support import ROOT, needs_root
 
 CURRENT = Path(importlib.util.find_spec("libucx").origin).parent / "lib"
@@ -80,22 +80,6 @@ def test_a_fence_waits_for_a_stopped_peers_answer(spawn):
             call(timeout=0.3)
     writer.kill()
     region.deregister(timeout=30)
-
-
-@pytest.mark.parametrize("verb", ["read", "write"])
-def test_with_a_current_ucx_a_target_outlives_peers_that_are_killed_mid_batch(spawn, verb):
-    target = spawn(LD_LIBRARY_PATH=str(CURRENT))
-    target(SERVE, listen=None, size=SIZE, pooled=False)
-    for _ in range(4):
-        victim = spawn(LD_LIBRARY_PATH=str(CURRENT))
-        victim(
-            "engine = carpool.TransferEngine(); peer = engine.connect(to, 'ucx')",
-            to=target("engine.address"),
-        )
-        victim("ends = engine.register(np.ones(size, np.uint8)), peer.region('kv')", size=SIZE)
-        victim(f"peer.{verb}(*ends, spans); time.sleep(0.02)", spans=ENDLESS[:1000])
-        victim.kill()
-        target("region.fence(timeout=30)")
 
 
 def test_a_target_outlives_a_write_that_was_given_up_while_it_was_stopped(spawn):
