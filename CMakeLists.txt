@@ -96,8 +96,11 @@ add_library(carpool_loader STATIC ${sources})
 set_target_properties(carpool_loader PROPERTIES C_VISIBILITY_PRESET hidden)
 target_link_libraries(carpool_loader PUBLIC carpool_base carpool PkgConfig::jansson)
 
+add_subdirectory(src/preempt)
+
 folder_sources(sources src/cli src/daemon)
 add_executable(carpool_command ${sources})
+target_compile_definitions(carpool_command PRIVATE CARPOOL_LIBRARIES_FROM_COMMAND="${lib_from_bin}")
 target_link_libraries(carpool_command PRIVATE carpool_loader PkgConfig::event PkgConfig::sodium)
 set_target_properties(carpool_command PROPERTIES
                       OUTPUT_NAME carpool INSTALL_RPATH $ORIGIN/${lib_from_bin})

@@ -5,3 +5,6 @@ if(ucx_FOUND)
   add_executable(bench_small small.c)
   target_link_libraries(bench_small PRIVATE carpool PkgConfig::ucx)
 endif()
+
+add_executable(bench_kernels kernels.c)
+target_link_libraries(bench_kernels PRIVATE OpenCL)

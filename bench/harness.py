@@ -38,6 +38,7 @@ class Footprint:
     value: float
     unit: str
     limit: float | None = None
+    least: float | None = None
 
 
 def cpu_seconds(pid: int) -> float:

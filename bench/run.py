@@ -12,6 +12,7 @@ from pathlib import Path
 
 import network
 import pool
+import preemption
 import segments
 import transfers
 from harness import OURS, Footprint, Result
@@ -29,6 +30,9 @@ SUITES = (
     "sleep",
     "scale",
     "switch",
+    "preempt",
+    "unrivalled",
+    "shares",
 )
 
 
@@ -57,12 +61,13 @@ def duration(seconds: float) -> str:
 def show(result: Result | Footprint) -> bool:
     """Gives whether its targets are met."""
     if isinstance(result, Footprint):
-        met = result.limit is None or result.value <= result.limit
-        target = (
-            ""
-            if result.limit is None
-            else f" (at most {result.limit}: {'met' if met else 'MISSED'})"
+        bounds = {"at least": result.least, "at most": result.limit}
+        target = ", ".join(
+            f"{words} {bound}" for words, bound in bounds.items() if bound is not None
         )
+        met = result.limit is None or result.value <= result.limit
+        met &= result.least is None or result.value >= result.least
+        target = target and f" ({target}: {'met' if met else 'MISSED'})"
         print(f"{result.what}: {result.value:.2f} {result.unit}{target}", flush=True)
         return met
     print(f"{result.work:<42}{'time':>9}{'CPU':>10}{'GB/s':>7}  Carpool's speed, relative")
@@ -119,7 +124,7 @@ def main() -> int:
         for suite in arguments.suites or SUITES:
             (run,) = (
                 vars(each)[suite]
-                for each in (transfers, network, segments, pool)
+                for each in (transfers, network, segments, pool, preemption)
                 if suite in vars(each)
             )
             for result in run(daemon_pid) if suite == "idle" else run():

@@ -250,6 +250,21 @@ struct _cl_mem;
 int carpool_memory_cl_mem(void *address, uint64_t size, struct _cl_command_queue *queue,
                           struct _cl_mem **object);
 
+/* ---- Jobs ------------------------------------------------------------------------------------ */
+
+/* `job` is a name, or the pid of one of its processes in decimal; NULL is the caller's own. These
+ * take effect at once. Device time is scheduled among the programs under 'carpool run'. */
+
+/* The larger goes first; the default is 0. It also orders turns. */
+int carpool_job_set_priority(const char *job, int32_t priority);
+
+/* A weight of up to 1,000,000 among jobs of equal priority, or 0 for none. Once one of them has a
+ * weight, the others count as 1. */
+int carpool_job_set_share(const char *job, uint32_t share);
+
+/* Caps the job's part of each device's time, from 0.1 to 100 percent. */
+int carpool_job_set_max_share(const char *job, double percent);
+
 /* ---- The daemon's ledger --------------------------------------------------------------------- */
 
 typedef struct carpool_device_info {
@@ -267,11 +282,17 @@ typedef struct carpool_tenant_info {
     int32_t pid;
     uint32_t uid;
     int32_t priority;
-    uint64_t resident; /* bytes of buffers, drafts and attachments */
+    uint64_t resident; /* bytes of buffers, drafts, attachments and intercepted allocations */
     uint64_t shared;   /* the part of that which is attachments */
     uint64_t asleep;
     uint64_t preemptions;
-    uint64_t saved; /* host memory that holds copies of its buffers on cards */
+    uint64_t saved;     /* host memory that holds copies of its buffers on cards */
+    uint32_t share;     /* the job's; 0 if it has none */
+    double max_share;   /* the job's, in percent */
+    const char *state;  /* "idle", "running", "held", "silent" or "asleep" */
+    double device_time; /* seconds; only seen under 'carpool run' */
+    const char *level;  /* "gate", "slice" or "guard": the coarsest that it has needed; or NULL */
+    const char *reason; /* NULL, or why that is coarser than asked */
 } carpool_tenant_info;
 
 /* Each visits one snapshot. An entry lives until its visitor returns; a result other than 0 ends

@@ -8,6 +8,7 @@ from carpool import _groups, _native
 from carpool._engines import Notification, TransferEngine
 from carpool._errors import DeadlineExceeded
 from carpool._groups import Group, Turn
+from carpool._jobs import set_job
 from carpool._memory import Buffer, DeviceInfo, devices
 from carpool._peers import Peer
 from carpool._publish import publish
@@ -48,6 +49,7 @@ __all__ = [
     "publish",
     "remove",
     "segments",
+    "set_job",
     "sleep",
     "turn",
     "wake",

@@ -7,8 +7,10 @@ import sys
 
 def main() -> None:
     command = os.path.join(os.path.dirname(__file__), "bin", "carpool")
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
-    os.environ.setdefault("CARPOOL_PYTHON", sys.executable)
+    for ignored_by_python in signal.SIGPIPE, signal.SIGXFSZ:
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    if sys.argv[1:2] == ["bench"]:
+        os.environ.setdefault("CARPOOL_PYTHON", sys.executable)
     os.execv(command, ["carpool", *sys.argv[1:]])
 
 

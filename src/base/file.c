@@ -7,6 +7,7 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <link.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -124,8 +125,10 @@ int random_fill(void *bytes, size_t size) {
 int path_beside_code(const char *relative, char path[PATH_MAX]) {
     static const char anchor;
     Dl_info library;
-    if (!dladdr(&anchor, &library) || !library.dli_fname || !realpath(library.dli_fname, path))
-        return fail(ECONNREFUSED, "cannot tell where libcarpool is installed");
+    const struct link_map *object = NULL;
+    if (!dladdr1(&anchor, &library, (void **)&object, RTLD_DL_LINKMAP) ||
+        !realpath(*object->l_name ? object->l_name : "/proc/self/exe", path))
+        return fail(ECONNREFUSED, "cannot tell where Carpool is installed");
     *strrchr(path, '/') = '\0';
     text_append(path, PATH_MAX, "/%s", relative);
     return 0;

@@ -70,16 +70,25 @@ int carpool_private_turn_begin(carpool_group *group, double timeout,
                                const carpool_turn_options *options, const turn_origin *origin,
                                carpool_turn **turn);
 
-typedef struct job_change {
-    const int32_t *priority; /* NULL: as it is */
-    const char *device;      /* that the quota is for; NULL: each */
-    uint32_t quota_unit;     /* see daemon_protocol.h */
-    uint64_t quota;
-} job_change;
+/* Keeps a group from sleeping without the daemon's word, or lets it again. False, and nothing is
+ * kept, if some of it is asleep. */
+bool carpool_private_keep_awake(carpool_group *group, bool keep);
 
-/* A job is given by its name, or by the pid of one of its tenants. */
-int carpool_private_set_job(const char *job, const job_change *change);
+struct job_settings;
+struct allowance;
+
+/* A job is given by its name, or by the pid of one of its tenants. NULL is this process's. */
+int carpool_private_set_job(const char *job, const struct job_settings *change);
 int carpool_private_command_job(const char *job, bool wake, double timeout);
+
+/* Gives the job the settings in the environment, and keeps this process in it across an exec. */
+int carpool_private_anchor(void);
+
+/* See protocol/board.h. The caller owns the fds. These two wait for the daemon for about a second.
+ * `size` is the device's. */
+int carpool_private_take_seat(const char *uuid, bool may_start_daemon, int *board, int *bell,
+                              uint32_t *index);
+int carpool_private_measure(const char *uuid, uint64_t size, struct allowance *allowance);
 
 /* How many requests this process has sent to daemons. */
 uint64_t carpool_private_message_count(void);

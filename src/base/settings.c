@@ -53,6 +53,17 @@ const char *settings_spill_folder(void) {
     return setting_get(SETTING_SPILL_DIR) ?: "/var/tmp";
 }
 
+int settings_slice(instant *slice) {
+    const char *text = setting_get(SETTING_SLICE);
+    if (!text)
+        return 0;
+    unsigned long long value = strtoull(text, NULL, 10);
+    if (text[strspn(text, "0123456789")] || value < 1 || value > 1000000)
+        return fail(EINVAL, "CARPOOL_SLICE is \"%s\"; give microseconds, from 1 to 1000000", text);
+    *slice = (instant)value * MICROSECOND;
+    return 0;
+}
+
 int settings_default_secret_path(char path[PATH_MAX]) {
     const char *configuration = absolute_variable("XDG_CONFIG_HOME");
     const char *home = absolute_variable("HOME");

@@ -1,6 +1,8 @@
 /* Every environment variable that Carpool reads, and the places derived from them. */
 #pragma once
 
+#include "base/wait.h"
+
 #include <limits.h>
 #include <stdbool.h>
 
@@ -8,6 +10,8 @@
     X(SOCKET, "the daemon's socket; when set, no daemon is started for you")                       \
     X(NAMESPACE, "scopes segment names (default: your user id)")                                   \
     X(JOB, "processes with the same value are one job, with one priority and quota")               \
+    X(RUN, "how 'carpool run' hands its options down; not to be set by hand")                      \
+    X(SLICE, "microseconds between the points where a long kernel can stop")                       \
     X(SPILL_DIR, "where sleeping host memory is saved (default: /var/tmp)")                        \
     X(SECRET_FILE, "the secret that engines share (default: ~/.config/carpool/secret)")            \
     X(TRANSPORT, "forces mapped, copy, ucx or tcp")                                                \
@@ -25,6 +29,9 @@ const char *setting_get(setting which);
 int settings_socket_path(char path[PATH_MAX]);
 
 const char *settings_spill_folder(void);
+
+/* Changes *slice only if CARPOOL_SLICE is set and valid. */
+int settings_slice(instant *slice);
 
 /* Where the secret is kept by default. Makes the folders. */
 int settings_default_secret_path(char path[PATH_MAX]);

@@ -8,6 +8,7 @@
 #include <string.h>
 #include <strings.h>
 
+__attribute__((noinline)) /* inlined, gcc warns that a short source is read too far */
 bool text_copy(char *to, size_t capacity, const char *from) {
     size_t length = strnlen(from, capacity - 1);
     memmove(to, from, length);

@@ -126,3 +126,14 @@ int bell_wait(bell *bell, uint32_t seen, instant deadline) {
     }
     return 0;
 }
+
+void word_ring(_Atomic uint32_t *word) {
+    /* Release, pairs with the acquire by which a waiter reads `seen`. */
+    atomic_fetch_add_explicit(word, 1, memory_order_release);
+    syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+void word_wait(_Atomic uint32_t *word, uint32_t seen, instant deadline) {
+    struct timespec limit = next_sleep(deadline);
+    syscall(SYS_futex, word, FUTEX_WAIT, seen, &limit, NULL, 0);
+}

@@ -44,3 +44,7 @@ uint32_t bell_read(bell *bell);
 void bell_ring(bell *bell);
 void bell_ring_one(bell *bell);
 int bell_wait(bell *bell, uint32_t seen, instant deadline);
+
+/* The same between processes, on a word that they share. A wait may end early. */
+void word_ring(_Atomic uint32_t *word);
+void word_wait(_Atomic uint32_t *word, uint32_t seen, instant deadline);

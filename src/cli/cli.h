@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "daemon/daemon.h"
+#include "protocol/job_settings.h"
 
 #include <jansson.h>
 
@@ -17,8 +18,9 @@ typedef struct repeated {
 typedef struct arguments {
     char **words; /* what is not an option */
     int word_count;
-    bool json, all, replace, force, detach, reserve, quick;
+    bool json, all, replace, force, detach, reserve, quick, swap;
     const char *device, *mode, *idle_exit, *priority, *timeout, *listen;
+    const char *name, *share, *max_share, *preempt;
     repeated pools, quotas, memories, models;
 } arguments;
 
@@ -32,13 +34,15 @@ int command_pull(const arguments *arguments);
 int command_bench(const arguments *arguments);
 int command_daemon(const arguments *arguments);
 int command_stop(const arguments *arguments);
+int command_run(const arguments *arguments);
 int command_set(const arguments *arguments);
 int command_sleep(const arguments *arguments);
 int command_wake(const arguments *arguments);
 
 int parse_seconds(const char *text, double *seconds);
 int parse_mode(const char *text, uint32_t *mode);
-int parse_priority(const char *text, int32_t *priority);
+/* Reads the options of run and set. */
+int parse_job_settings(const arguments *arguments, job_settings *settings);
 /* Reads [USER@][DEVICE=]SIZE, where the size may be "none". */
 int parse_rule(const char *text, bool with_user, size_rule *rule);
 
@@ -58,6 +62,7 @@ typedef enum cell_style {
     CELL_SECONDS,
     CELL_DECIMAL,
     CELL_FLAG,
+    CELL_PERCENT,
 } cell_style;
 
 typedef struct column {
@@ -69,5 +74,6 @@ typedef struct column {
 /* Takes over `row`, which may be NULL if making it failed. */
 int rows_add(json_t *rows, json_t *row);
 
-/* Unless `status` is a failure, prints an array of objects as JSON or as a table. Frees it. */
+/* Unless `status` is a failure, prints an array of objects as JSON or as a table. Frees it. A
+ * heading that ends with "?" is for a column that is left out if no row has a value. */
 int rows_print(int status, json_t *rows, const column *columns, bool json);

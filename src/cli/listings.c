@@ -64,15 +64,36 @@ int command_ls(const arguments *arguments) {
                       columns + !arguments->all, arguments->json);
 }
 
+static json_t *real_unless(bool absent, double value) {
+    return absent ? json_null() : json_real(value);
+}
+
 static int add_tenant(const carpool_tenant_info *tenant, void *rows) {
     if (tenant->pid == getpid() && tenant->resident == 0)
         return 0;
-    return rows_add(rows, json_pack("{si sI ss si sI sI sI sI sI}", "pid", tenant->pid, "uid",
-                                    (json_int_t)tenant->uid, "job", tenant->job, "priority",
-                                    tenant->priority, "resident", (json_int_t)tenant->resident,
-                                    "shared", (json_int_t)tenant->shared, "asleep",
-                                    (json_int_t)tenant->asleep, "saved", (json_int_t)tenant->saved,
-                                    "preemptions", (json_int_t)tenant->preemptions));
+    return rows_add(
+        rows,
+        json_pack("{si sI ss si so so ss sI sI sI sI sf sI ss? ss?}", "pid", tenant->pid, "uid",
+                  (json_int_t)tenant->uid, "job", tenant->job, "priority", tenant->priority,
+                  "share", tenant->share ? json_integer(tenant->share) : json_null(), "max_share",
+                  real_unless(tenant->max_share == 100, tenant->max_share), "state", tenant->state,
+                  "resident", (json_int_t)tenant->resident, "shared", (json_int_t)tenant->shared,
+                  "asleep", (json_int_t)tenant->asleep, "saved", (json_int_t)tenant->saved,
+                  "device_time", tenant->device_time, "preemptions",
+                  (json_int_t)tenant->preemptions, "level", tenant->level, "reason",
+                  tenant->reason));
+}
+
+/* In the table, a process whose commands are not seen has no figures for them. */
+static void hide_unseen(json_t *rows) {
+    size_t index = 0;
+    json_t *row = NULL;
+    json_array_foreach(rows, index, row) {
+        if (!json_is_null(json_object_get(row, "level")))
+            continue;
+        json_object_del(row, "device_time");
+        json_object_del(row, "preemptions");
+    }
 }
 
 int command_ps(const arguments *arguments) {
@@ -80,11 +101,21 @@ int command_ps(const arguments *arguments) {
                                      {"UID", "uid", CELL_COUNT},
                                      {"JOB", "job", CELL_TEXT},
                                      {"PRIORITY", "priority", CELL_COUNT},
+                                     {"SHARE?", "share", CELL_COUNT},
+                                     {"MAX?", "max_share", CELL_PERCENT},
+                                     {"STATE", "state", CELL_TEXT},
                                      {"RESIDENT", "resident", CELL_SIZE},
                                      {"SHARED", "shared", CELL_SIZE},
                                      {"ASLEEP", "asleep", CELL_SIZE},
                                      {"SAVED", "saved", CELL_SIZE},
+                                     {"TIME?", "device_time", CELL_SECONDS},
+                                     {"PREEMPTIONS?", "preemptions", CELL_COUNT},
+                                     {"LEVEL?", "level", CELL_TEXT},
+                                     {"REASON?", "reason", CELL_TEXT},
                                      {0}};
     json_t *rows = json_array();
-    return rows_print(carpool_tenant_list(add_tenant, rows), rows, columns, arguments->json);
+    int status = carpool_tenant_list(add_tenant, rows);
+    if (!arguments->json)
+        hide_unseen(rows);
+    return rows_print(status, rows, columns, arguments->json);
 }

@@ -38,6 +38,11 @@ static const struct option options[] = {
     {"model", required_argument, NULL, 'o'},
     {"quick", no_argument, NULL, 'Q'},
     {"listen", required_argument, NULL, 'l'},
+    {"name", required_argument, NULL, 'n'},
+    {"share", required_argument, NULL, 's'},
+    {"max-share", required_argument, NULL, 'x'},
+    {"swap", no_argument, NULL, 'w'},
+    {"preempt", required_argument, NULL, 'e'},
     {0},
 };
 
@@ -45,6 +50,12 @@ static const struct option options[] = {
     "  --device D     where to put it (default: host)\n"                                           \
     "  --replace      swap it in for a segment of that name; users of the old one keep theirs\n"   \
     "  --mode OCTAL   who may attach, as for a file (default: 600)\n"
+
+#define JOB_OPTIONS                                                                                \
+    "  --priority P             a whole number, or high (100), normal (0) or low (-100)\n"         \
+    "  --share N                its weight among jobs of equal priority; 'none' lifts it\n"        \
+    "  --max-share PERCENT      the most that it gets of a device's time; 'none' lifts it\n"       \
+    "  --memory [DEVICE=]SIZE   its quota there, or on each device; 'none' lifts it\n"
 
 static const subcommand subcommands[] = {
     {"devices", command_devices, "j", 0, 0, "[--json]", "show each device's pool", ""},
@@ -61,10 +72,17 @@ static const subcommand subcommands[] = {
     {"pull", command_pull, "drm", 2, 2, "ADDRESS NAME [--device D] [--replace] [--mode OCTAL]",
      "copy an exported segment into this machine's pool", SEGMENT_OPTIONS},
     {"ps", command_ps, "j", 0, 0, "[--json]", "list the processes that use the daemon", ""},
-    {"set", command_set, "PM", 1, 1, "JOB|PID [--priority P] [--memory [DEVICE=]SIZE]...",
-     "change a running job's priority or quota",
-     "  --priority P             a whole number, or high (100), normal (0) or low (-100)\n"
-     "  --memory [DEVICE=]SIZE   its quota there, or on each device; 'none' lifts it\n"},
+    {"run", command_run, "nPsxMwe", 1, INT_MAX, "[OPTIONS] [--] COMMAND...",
+     "run an unmodified CUDA or OpenCL program as a job",
+     "  --name JOB               runs with one name are one job (default: the program's, "
+     "alone)\n" JOB_OPTIONS
+     "  --swap                   let its CUDA memory sleep while others need the card\n"
+     "  --preempt LEVEL          where it can be stopped: between commands (gate; CUDA's "
+     "default),\n"
+     "                           slices of a kernel (slice; OpenCL's), or work-groups (guard)\n"},
+    {"set", command_set, "PsxM", 1, 1,
+     "JOB|PID [--priority P] [--share N] [--max-share PERCENT] [--memory ...]",
+     "change a running job's priority, shares or quota", JOB_OPTIONS},
     {"sleep", command_sleep, "t", 1, 1, "JOB|PID [--timeout SECONDS]",
      "have a job that takes turns give its memory back",
      "  --timeout SECONDS   how long to wait for its turns to end and for the copying (default: "
@@ -122,6 +140,11 @@ static int store(arguments *arguments, int letter) {
     arguments->reserve |= letter == 'R';
     arguments->priority = letter == 'P' ? optarg : arguments->priority;
     arguments->timeout = letter == 't' ? optarg : arguments->timeout;
+    arguments->name = letter == 'n' ? optarg : arguments->name;
+    arguments->share = letter == 's' ? optarg : arguments->share;
+    arguments->max_share = letter == 'x' ? optarg : arguments->max_share;
+    arguments->preempt = letter == 'e' ? optarg : arguments->preempt;
+    arguments->swap |= letter == 'w';
     repeated *list = letter == 'p'   ? &arguments->pools
                      : letter == 'q' ? &arguments->quotas
                      : letter == 'M' ? &arguments->memories
@@ -137,8 +160,9 @@ static int store(arguments *arguments, int letter) {
 /* Gives 1 if help is asked for. */
 static int parse(const subcommand *subcommand, int count, char **words, arguments *arguments) {
     int status = 0, index = 0;
+    const char *letters = subcommand->run == command_run ? "+:h" : ":h"; /* "+": the rest is its */
     for (int letter;
-         status == 0 && (letter = getopt_long(count, words, ":h", options, &index)) > 0;) {
+         status == 0 && (letter = getopt_long(count, words, letters, options, &index)) > 0;) {
         if (letter == 'h')
             return 1;
         if (letter == ':')
@@ -157,8 +181,9 @@ static int parse(const subcommand *subcommand, int count, char **words, argument
         return fail(EINVAL, "'%s' needs more arguments", subcommand->name);
     if (subcommand->run == command_export && !arguments->listen)
         return fail(EINVAL, "give --listen");
-    if (subcommand->run == command_set && !arguments->priority && !arguments->memories.count)
-        return fail(EINVAL, "give --priority or --memory");
+    if (subcommand->run == command_set && !arguments->priority && !arguments->share &&
+        !arguments->max_share && !arguments->memories.count)
+        return fail(EINVAL, "give --priority, --share, --max-share or --memory");
     if (arguments->word_count > subcommand->most_words)
         return fail(EINVAL, "'%s' does not expect \"%s\"", subcommand->name,
                     arguments->words[subcommand->most_words]);

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <wchar.h>
 
-#define MAX_COLUMNS 12
+#define MAX_COLUMNS 16
 #define CELL_CAPACITY 272
 
 int rows_add(json_t *rows, json_t *row) {
@@ -28,7 +28,8 @@ static void format_seconds(char cell[CELL_CAPACITY], double seconds) {
 static void format_cell(char cell[CELL_CAPACITY], const json_t *row, const column *column) {
     const json_t *value = json_object_get(row, column->key);
     if (!row)
-        text_copy(cell, CELL_CAPACITY, column->heading);
+        text_format(cell, CELL_CAPACITY, "%.*s", (int)strcspn(column->heading, "?"),
+                    column->heading);
     else if (!value || json_is_null(value))
         text_copy(cell, CELL_CAPACITY, "-");
     else if (column->style == CELL_TEXT)
@@ -39,6 +40,8 @@ static void format_cell(char cell[CELL_CAPACITY], const json_t *row, const colum
         text_copy(cell, CELL_CAPACITY, size_format((uint64_t)json_integer_value(value)).text);
     else if (column->style == CELL_SECONDS)
         format_seconds(cell, json_number_value(value));
+    else if (column->style == CELL_PERCENT)
+        text_format(cell, CELL_CAPACITY, "%g%%", json_number_value(value));
     else if (column->style == CELL_DECIMAL)
         text_format(cell, CELL_CAPACITY, "%.2f", json_number_value(value));
     else
@@ -52,7 +55,20 @@ static int width_of(const char *cell) {
     return width < 0 ? (int)strlen(cell) : width;
 }
 
-static void print_table(const json_t *rows, const column *columns) {
+static bool is_shown(const json_t *rows, const column *column) {
+    bool shown = !text_ends_with(column->heading, "?");
+    for (size_t i = 0; i < json_array_size(rows); i++) {
+        const json_t *value = json_object_get(json_array_get(rows, i), column->key);
+        shown |= value && !json_is_null(value);
+    }
+    return shown;
+}
+
+static void print_table(const json_t *rows, const column *all) {
+    column columns[MAX_COLUMNS + 1] = {0};
+    for (column *next = columns; all->heading; all++)
+        if (is_shown(rows, all))
+            *next++ = *all;
     int widths[MAX_COLUMNS] = {0};
     char cell[CELL_CAPACITY];
     setlocale(LC_CTYPE, "C.UTF-8"); /* names are UTF-8, whatever the user's locale */

@@ -16,7 +16,7 @@ int parse_seconds(const char *text, double *seconds) {
     return 0;
 }
 
-int parse_priority(const char *text, int32_t *priority) {
+static int parse_priority(const char *text, int32_t *priority) {
     static const struct {
         const char *word;
         int32_t value;
@@ -77,4 +77,63 @@ int parse_mode(const char *text, uint32_t *mode) {
         return fail(EINVAL, "\"%s\" is not a mode; write it in octal, like 644", text);
     *mode = (uint32_t)value;
     return 0;
+}
+
+static int parse_share(const char *text, uint32_t *share) {
+    unsigned long long value = strtoull(text, NULL, 10);
+    if (strcmp(text, "none") != 0 &&
+        (text[strspn(text, "0123456789")] || !value || value > MAX_SHARE))
+        return fail(EINVAL, "\"%s\" is not a share; give a whole number from 1 to %d, or none",
+                    text, MAX_SHARE);
+    *share = (uint32_t)value;
+    return 0;
+}
+
+static int parse_max_share(const char *text, uint32_t *millionths) {
+    char *end = NULL;
+    double percent = strtod(text, &end);
+    if (strcmp(text, "none") != 0 &&
+        ((*end && strcmp(end, "%") != 0) || !(percent >= 0.1 && percent <= 100)))
+        return fail(EINVAL,
+                    "\"%s\" is not a maximum share; give a percentage from 0.1 to 100, or none",
+                    text);
+    *millionths = (uint32_t)(percent * (MAX_SHARE / 100.0) + 0.5);
+    return 0;
+}
+
+static int parse_level(const char *text, preempt_level *level) {
+    for (*level = LEVEL_GATE; *level <= LEVEL_GUARD; ++*level)
+        if (strcmp(text, level_name(*level)) == 0)
+            return 0;
+    return fail(EINVAL, "\"%s\" is not a level of preemption; give gate, slice or guard", text);
+}
+
+static int parse_job_quota(const char *text, job_quota *quota) {
+    size_rule rule;
+    const device *device = NULL;
+    int status = parse_rule(text, false, &rule);
+    if (status == 0 && *rule.device)
+        status = device_find(rule.device, &device);
+    *quota = (job_quota){.unit = rule.size.unit, .value = rule.size.value};
+    text_copy(quota->device, UUID_CAPACITY, device ? device->uuid : "");
+    return status;
+}
+
+int parse_job_settings(const arguments *arguments, job_settings *settings) {
+    *settings = (job_settings){.given = (arguments->priority ? FLAG_PRIORITY : 0) |
+                                        (arguments->share ? FLAG_SHARE : 0) |
+                                        (arguments->max_share ? FLAG_MAX_SHARE : 0),
+                               .swap = arguments->swap};
+    int status = arguments->priority ? parse_priority(arguments->priority, &settings->priority) : 0;
+    if (status == 0 && arguments->share)
+        status = parse_share(arguments->share, &settings->share);
+    if (status == 0 && arguments->max_share)
+        status = parse_max_share(arguments->max_share, &settings->max_share);
+    if (status == 0 && arguments->preempt)
+        status = parse_level(arguments->preempt, &settings->level);
+    _Static_assert(MAX_REPEATS <= MAX_JOB_QUOTAS, "each has a place");
+    for (int i = 0; i < arguments->memories.count && status == 0; i++)
+        status = parse_job_quota(arguments->memories.values[i],
+                                 &settings->quotas[settings->quota_count++]);
+    return status;
 }

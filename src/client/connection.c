@@ -5,6 +5,7 @@
 #include "base/settings.h"
 #include "base/text.h"
 #include "client/agent.h"
+#include "client/job.h"
 #include "client/spare.h"
 
 #include <fcntl.h>
@@ -172,10 +173,14 @@ static int say_hello(instant deadline) {
     const char *job = setting_get(SETTING_JOB);
     call hello = {.request = {.operation = DAEMON_HELLO,
                               .version = DAEMON_PROTOCOL_VERSION,
+                              .label = job_run(),
                               .flags = job ? FLAG_NAMED_JOB : 0}};
     text_copy(hello.request.name, JOB_CAPACITY, job ? job : program_invocation_short_name);
     int status = job ? name_check("CARPOOL_JOB", job, JOB_CAPACITY) : 0;
-    return status < 0 ? status : exchange(&hello, deadline);
+    if (status == 0)
+        status = exchange(&hello, deadline);
+    return status < 0 || (hello.reply.flags & FLAG_DESCRIBED) ? status
+                                                              : job_describe(exchange, deadline);
 }
 
 static int reconnect(bool may_start, instant deadline) {
@@ -208,7 +213,7 @@ static int listen_for_orders(instant deadline) {
 static int exchange_reconnecting(call *call, instant deadline) {
     if (call->passive)
         return daemon_fd < 0 ? lost() : exchange(call, deadline);
-    bool may_start = call->request.operation != DAEMON_STOP;
+    bool may_start = !call->starts_none;
     int status = -ECONNRESET;
     for (int attempt = 0; attempt < 4 && status == -ECONNRESET; attempt++) {
         status = daemon_fd < 0 ? reconnect(may_start, deadline) : 0;

@@ -12,6 +12,7 @@ typedef struct call {
     carpool_group *group; /* if any, and there is no hold */
     bool anonymous;       /* the turns of the calling thread do not enclose it */
     bool passive;         /* it is not worth a new connection */
+    bool starts_none;     /* nor a new daemon */
     bool queued;
     daemon_reply reply;
     fd_list reply_fds; /* the caller's after a success */

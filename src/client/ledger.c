@@ -1,9 +1,10 @@
-/* Asking the daemon about itself: its listings, its jobs, and to stop. */
+/* Asking the daemon about itself: its listings, and to stop. */
 #include "base/error.h"
 #include "base/file.h"
 #include "base/fork.h"
 #include "base/text.h"
 #include "client/segment.h"
+#include "protocol/board.h"
 
 #include <poll.h>
 #include <stdlib.h>
@@ -92,18 +93,27 @@ int carpool_device_list(device_visitor *visit, void *context) {
 }
 
 int carpool_tenant_list(int (*visit)(const carpool_tenant_info *, void *), void *context) {
+    static const char *const states[] = {"idle", "asleep", "held", "running", "silent"};
     listing listing = {0};
     tenant_record record;
     int status = listing_fetch(&(call){.request.operation = DAEMON_TENANTS}, &listing);
     while (status == 0 && listing_next(&listing, &record, sizeof record)) {
-        carpool_tenant_info info = {.job = record.job,
-                                    .pid = record.pid,
-                                    .uid = record.uid,
-                                    .resident = record.resident,
-                                    .shared = record.shared,
-                                    .asleep = record.asleep,
-                                    .saved = record.saved,
-                                    .priority = record.priority};
+        carpool_tenant_info info = {
+            .job = record.job,
+            .pid = record.pid,
+            .uid = record.uid,
+            .resident = record.resident,
+            .shared = record.shared,
+            .asleep = record.asleep,
+            .saved = record.saved,
+            .priority = record.priority,
+            .preemptions = record.preemptions,
+            .share = record.share,
+            .max_share = record.max_share ? record.max_share * 100.0 / MAX_SHARE : 100,
+            .state = states[record.state < COUNT_OF(states) ? record.state : STATE_IDLE],
+            .device_time = (double)record.time / SECOND,
+            .level = record.level ? level_name(record.level) : NULL,
+            .reason = *record.reason ? record.reason : NULL};
         status = visit(&info, context);
     }
     free(listing.bytes);
@@ -127,35 +137,11 @@ int carpool_segment_list(bool all_namespaces, int (*visit)(const carpool_segment
 }
 
 int carpool_private_stop_daemon(bool force) {
-    call call = {.request = {.operation = DAEMON_STOP, .flags = force ? FLAG_ALL : 0}};
+    call call = {.request = {.operation = DAEMON_STOP, .flags = force ? FLAG_ALL : 0},
+                 .starts_none = true};
     int status = connection_call(&call, 0);
     if (status == 0 && wait_for_fd(call.reply_fds.fds[0], POLLIN, clock_now() + 60 * SECOND) < 0)
         status = fail(ETIMEDOUT, "the daemon agreed to stop, but is still running");
     fd_list_close(&call.reply_fds);
     return status;
-}
-
-static int name_job(call *call, const char *job) {
-    text_copy(call->request.name, NAME_CAPACITY, job);
-    return name_check("the job's name", job, JOB_CAPACITY);
-}
-
-int carpool_private_set_job(const char *job, const job_change *change) {
-    call call = {.request = {.operation = DAEMON_SET,
-                             .flags = change->priority ? FLAG_PRIORITY : 0,
-                             .priority = change->priority ? *change->priority : 0,
-                             .kind = change->quota_unit,
-                             .size = change->quota}};
-    const device *device = NULL;
-    int status = name_job(&call, job);
-    if (status == 0 && change->device)
-        status = device_find(change->device, &device);
-    text_copy(call.request.device, UUID_CAPACITY, device ? device->uuid : "");
-    return status < 0 ? status : connection_call(&call, 0);
-}
-
-int carpool_private_command_job(const char *job, bool wake, double timeout) {
-    call call = {.request = {.operation = DAEMON_COMMAND, .kind = wake ? ORDER_WAKE : ORDER_SLEEP}};
-    int status = name_job(&call, job);
-    return status < 0 ? status : connection_call(&call, timeout);
 }

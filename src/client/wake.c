@@ -176,6 +176,19 @@ void carpool_turn_close(carpool_turn *turn) {
     hold_drop(hold);
 }
 
+bool carpool_private_keep_awake(carpool_group *group, bool keep) {
+    if (!keep) /* release, as in carpool_turn_close() */
+        return atomic_fetch_sub_explicit(&group->turns, 1, memory_order_release);
+    if (group_lock(group, NEVER) < 0)
+        return false;
+    const hold *each = LIST_FIRST(&group->members);
+    while (each && each->state == HOLD_AWAKE)
+        each = LIST_NEXT(each, member_link);
+    atomic_fetch_add_explicit(&group->turns, !each, memory_order_relaxed);
+    group_unlock(group);
+    return !each;
+}
+
 int turn_pass_through(carpool_group *group, double timeout) {
     waking job = {group, .timeout = timeout, .keeps_losses = true};
     carpool_turn *turn = NULL;

@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "daemon/orders.h"
 #include "daemon/queue.h"
+#include "daemon/scheduler.h"
 
 int serve_set(exchange *exchange) {
     const daemon_request *request = &exchange->request;
@@ -13,10 +14,17 @@ int serve_set(exchange *exchange) {
         status = ledger_find_pool(&state->ledger, request->device, &pool);
     if (status == 0 && request->kind > QUOTA_BILLIONTHS)
         status = fail(EINVAL, "the quota has an unknown unit");
+    if (status == 0 && MAX(request->job_share, request->job_max_share) > MAX_SHARE)
+        status = fail(EINVAL, "a share is out of range");
     if (status != 0)
         return status;
     if (request->flags & FLAG_PRIORITY)
-        job->priority = request->priority;
+        job->priority = request->job_priority;
+    if (request->flags & FLAG_SHARE)
+        job->share = request->job_share;
+    if (request->flags & FLAG_MAX_SHARE)
+        job->max_share = request->job_max_share;
+    job->described |= (request->flags & FLAG_DESCRIBED) != 0;
     if (request->kind != QUOTA_UNSET)
         account_set_quota(job->payers.job, pool, (quota){request->kind, request->size});
     tenant *each = NULL;
@@ -25,6 +33,7 @@ int serve_set(exchange *exchange) {
     state->configured_jobs += !job->configured;
     job->configured = true;
     queue_notice_all(state);
+    scheduler_review(state);
     return 0;
 }
 
@@ -73,7 +82,7 @@ static int command_job(const job *job, order_kind kind, instant since, instant n
     }
     return takes_turns ? status
                        : fail(ENOTSUP, "it has never taken a turn, so it could be using its memory "
-                                       "at any time");
+                                       "at any time; for an unmodified program, see --swap");
 }
 
 int serve_command(exchange *exchange) {

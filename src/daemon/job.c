@@ -69,14 +69,16 @@ static int job_create(tenant *tenant, const char *name, bool named, job **create
     return 0;
 }
 
-int job_join(tenant *tenant, const char *name, bool named) {
+int job_join(tenant *tenant, const char *name, bool named, uint64_t run) {
     job *found = named ? LIST_FIRST(&tenant->state->named_jobs) : NULL;
-    while (found && (found->uid != tenant->who.uid || strcmp(found->name, name) != 0))
+    while (found &&
+           (found->uid != tenant->who.uid || found->run != run || strcmp(found->name, name) != 0))
         found = LIST_NEXT(found, link);
     int status = found ? 0 : job_create(tenant, name, named, &found);
     if (status != 0)
         return status;
     LIST_INSERT_HEAD(&found->tenants, tenant, job_link);
+    found->run = run;
     tenant->job = found;
     return 0;
 }
@@ -95,16 +97,28 @@ void job_leave(tenant *tenant) {
     free(job);
 }
 
+bool tenant_is_superseded(const tenant *anchor) {
+    const tenant *later = anchor->anchored && anchor->who.pid ? TAILQ_NEXT(anchor, link) : NULL;
+    while (later && !(later->job && later->who.pid == anchor->who.pid))
+        later = TAILQ_NEXT(later, link);
+    return later;
+}
+
 static bool answers_to(const tenant *tenant, const char *name) {
     char pid[16];
     text_format(pid, sizeof pid, "%d", tenant->who.pid);
-    return tenant->job && (strcmp(pid, name) == 0 || strcmp(tenant->job->name, name) == 0);
+    return tenant->job && (strcmp(pid, name) == 0 ? !tenant_is_superseded(tenant)
+                                                  : strcmp(tenant->job->name, name) == 0);
 }
 
 int job_find(const tenant *asker, const char *name, job **found) {
     const tenant *each = NULL, *match = NULL, *foreign = NULL;
+    if (!*name) {
+        *found = asker->job;
+        return 0;
+    }
     TAILQ_FOREACH(each, &asker->state->tenants, link) {
-        if (each == asker || !answers_to(each, name))
+        if (!answers_to(each, name))
             continue;
         if (each->who.uid != asker->who.uid && !may_administer(&asker->who))
             foreign = each;

@@ -65,11 +65,15 @@ void account_set_quota(account *account, const pool *pool, quota quota) {
     *(pool ? &account->quotas[pool->index] : &account->each) = quota;
 }
 
-uint64_t account_quota(const account *account, const pool *pool) {
-    quota quota = account->quotas[pool->index].unit ? account->quotas[pool->index] : account->each;
+uint64_t quota_bytes(quota quota, uint64_t whole) {
     if (quota.unit == QUOTA_BILLIONTHS)
-        return (uint64_t)((long double)pool->facts.total * MIN(quota.value, 1000000000) / 1e9L);
+        return (uint64_t)((long double)whole * MIN(quota.value, 1000000000) / 1e9L);
     return quota.unit == QUOTA_BYTES ? quota.value : UINT64_MAX;
+}
+
+uint64_t account_quota(const account *account, const pool *pool) {
+    quota own = account->quotas[pool->index];
+    return quota_bytes(own.unit ? own : account->each, pool->facts.total);
 }
 
 int ledger_new_extent(ledger *ledger, pool *pool, uint64_t id, uint64_t size, extent **made) {

@@ -92,7 +92,8 @@ void account_drop(account *account);
 
 /* A NULL pool stands for each. */
 void account_set_quota(account *account, const pool *pool, quota quota);
-/* UINT64_MAX if there is none. */
+/* These give UINT64_MAX if there is none. */
+uint64_t quota_bytes(quota quota, uint64_t whole);
 uint64_t account_quota(const account *account, const pool *pool);
 
 /* Gives a reference to an extent that is not resident. It has the id if that is not 0 and is free.

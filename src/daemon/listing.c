@@ -2,7 +2,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "daemon/request.h"
+#include "daemon/scheduler.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -67,8 +67,11 @@ static void count_group(const tenant_group *group, tenant_record *record) {
 
 static void fill_tenant(listing *listing, const tenant *tenant) {
     const ledger *ledger = &tenant->state->ledger;
-    tenant_record record = {
-        .pid = tenant->who.pid, .uid = tenant->who.uid, .priority = tenant->job->priority};
+    tenant_record record = {.pid = tenant->who.pid,
+                            .uid = tenant->who.uid,
+                            .priority = tenant->job->priority,
+                            .share = tenant->job->share,
+                            .max_share = tenant->job->max_share};
     text_copy(record.job, JOB_CAPACITY, tenant->job->name);
     const tenant_group *group = NULL;
     LIST_FOREACH(group, &tenant->groups, link)
@@ -78,13 +81,14 @@ static void fill_tenant(listing *listing, const tenant *tenant) {
         record.resident -= MIN(spare - MIN(copies, spare), record.resident);
         record.saved -= MIN(copies, record.saved);
     }
+    scheduler_describe(tenant, &record);
     fwrite(&record, sizeof record, 1, listing->out);
 }
 
 static void fill_tenants(listing *listing) {
     const tenant *each = NULL;
     TAILQ_FOREACH(each, &listing->exchange->tenant->state->tenants, link)
-        if (each->job)
+        if (each->job && !tenant_is_superseded(each))
             fill_tenant(listing, each);
 }
 

@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "daemon/queue.h"
+#include "daemon/scheduler.h"
 
 #include <fcntl.h>
 #include <string.h>
@@ -13,10 +14,18 @@ static int serve_hello(exchange *exchange) {
     char name[JOB_CAPACITY];
     text_copy(name, sizeof name, exchange->request.name);
     text_make_printable(name);
-    int status = tenant->job ? 0 : job_join(tenant, name, exchange->request.flags & FLAG_NAMED_JOB);
-    if (status == 0)
-        tenant->version = MIN(exchange->request.version, DAEMON_PROTOCOL_VERSION);
-    return status;
+    bool named = exchange->request.flags & FLAG_NAMED_JOB;
+    int status = tenant->job ? 0 : job_join(tenant, name, named, exchange->request.label);
+    if (status != 0)
+        return status;
+    tenant->version = MIN(exchange->request.version, DAEMON_PROTOCOL_VERSION);
+    exchange->reply.flags = tenant->job->described ? FLAG_DESCRIBED : 0;
+    return 0;
+}
+
+static int serve_anchor(exchange *exchange) {
+    exchange->tenant->anchored = true;
+    return 0;
 }
 
 static int serve_stop(exchange *exchange) {
@@ -86,6 +95,9 @@ static const service services[] = {
     [DAEMON_COMMAND] = {.serve = serve_command},
     [DAEMON_LEND] = {NULL, serve_lend, ANY_HOLD},
     [DAEMON_BORROW] = {.serve = serve_borrow},
+    [DAEMON_ANCHOR] = {.serve = serve_anchor},
+    [DAEMON_SEAT] = {.serve = serve_seat},
+    [DAEMON_MEASURE] = {.serve = serve_measure},
 };
 
 static int with_hold(exchange *exchange, const service *service) {
@@ -116,10 +128,12 @@ static int dispatch(exchange *exchange) {
     return status;
 }
 
-/* Drivers are not touched until a request is about their devices. */
+/* Drivers are not touched until a request is about their devices' pools. */
 static int await_survey(exchange *exchange) {
     survey *survey = &exchange->tenant->state->ledger.survey;
     const daemon_request *request = &exchange->request;
+    if (request->operation == DAEMON_SEAT || request->operation == DAEMON_MEASURE)
+        return 0;
     if (survey->done || (request->operation != DAEMON_DEVICES && !device_kind_of(request->device)))
         return 0;
     int status = survey_start(survey);

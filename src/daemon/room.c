@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "daemon/orders.h"
+#include "daemon/scheduler.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -31,6 +32,8 @@ static bool next_limit(const claim *claim, size_t *index, limit *found) {
             continue;
         uint64_t capacity = account ? account_quota(account, pool) : pool->capacity;
         uint64_t used = account ? account->used[pool->index] : pool->used;
+        if (account && capacity != UINT64_MAX)
+            used += allocated_by(state_of(claim), account, pool->facts.uuid);
         if (used + need > capacity) {
             *found = (limit){pool, account, capacity, used, used + need - capacity};
             return true;

@@ -3,7 +3,7 @@
 #include "base/fork.h"
 #include "base/settings.h"
 #include "base/text.h"
-#include "daemon/request.h"
+#include "daemon/scheduler.h"
 
 #include <event2/event.h>
 #include <fcntl.h>
@@ -19,6 +19,7 @@ enum server_event {
     ON_ACCEPT_RETRY,
     ON_IDLE,
     ON_REFILL,
+    ON_SEATS,
     ON_TERMINATE,
     ON_INTERRUPT,
     SERVER_EVENTS
@@ -54,7 +55,7 @@ static struct timeval interval(double seconds) {
 static void review_idleness(server *server) {
     struct timeval delay = interval(server->options->idle_exit);
     if (server->options->idle_exit < 0 || server->state.holds || server->state.names.published ||
-        server->state.configured_jobs)
+        server->state.configured_jobs || !LIST_EMPTY(&server->state.vehicles))
         event_del(server->events[ON_IDLE]);
     else
         event_add(server->events[ON_IDLE], &delay);
@@ -139,11 +140,20 @@ static void on_request(evutil_socket_t fd, short what, void *context) {
     }
     fd_list_close(&exchange.request_fds);
     fd_list_close(&exchange.reply_fds);
-    if (size <= 0) /* it has gone, or leaves its replies unread */
+    if (size <= 0 && client->tenant->anchored && client->died)
+        event_del(client->readable);
+    else if (size <= 0) /* it has gone, or leaves its replies unread */
         client_destroy(client);
     review(server);
     if (server->state.stopping)
         event_base_loopbreak(server->base);
+}
+
+static void on_seats(evutil_socket_t fd, short what, void *context) {
+    (void)fd, (void)what;
+    server *server = context;
+    scheduler_run(&server->state);
+    review_idleness(server);
 }
 
 static int identify(int fd, credentials *who) {
@@ -239,6 +249,8 @@ static int set_up_events(server *server) {
     events[ON_ACCEPT_RETRY] = evtimer_new(base, on_accept_retry, server);
     events[ON_IDLE] = evtimer_new(base, on_end, server);
     events[ON_REFILL] = evtimer_new(base, on_refill, server);
+    events[ON_SEATS] =
+        event_new(base, server->state.seat_events, EV_READ | EV_PERSIST, on_seats, server);
     events[ON_TERMINATE] = evsignal_new(base, SIGTERM, on_end, server);
     events[ON_INTERRUPT] = evsignal_new(base, SIGINT, on_end, server);
     for (int i = 0; i < SERVER_EVENTS; i++) {

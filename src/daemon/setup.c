@@ -2,7 +2,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "daemon/tenant.h"
+#include "daemon/scheduler.h"
 
 #include <fcntl.h>
 #include <string.h>
@@ -59,7 +59,9 @@ int state_set_up(state *state, const daemon_options *options) {
     ledger_add_pool(&state->ledger, &host);
     if (pipe2(state->exit_pipe, O_CLOEXEC))
         return fail_errno("cannot make a pipe");
-    int status = random_fill(&state->incarnation, sizeof state->incarnation);
+    int status = scheduler_set_up(state);
+    if (status == 0)
+        status = random_fill(&state->incarnation, sizeof state->incarnation);
     state->ledger.last_id = state->incarnation;
     return status < 0 ? status : apply_options(&state->ledger, options);
 }
@@ -94,5 +96,5 @@ void state_clear(state *state) {
     for (size_t i = 0; i < state->ledger.pool_count; i++)
         ballast_clear(&state->ledger.pools[i]);
     survey_clear(&state->ledger.survey);
-    /* The exit pipe closes with the process. */
+    /* The exit pipe and the scheduler's fds close with the process. */
 }

@@ -4,6 +4,7 @@
 #include "base/fork.h"
 #include "base/text.h"
 #include "daemon/queue.h"
+#include "daemon/scheduler.h"
 #include "device/host.h"
 
 #include <stdlib.h>
@@ -21,6 +22,12 @@ int tenant_create(state *state, const credentials *who, tenant **created) {
 
 void tenant_destroy(tenant *tenant) {
     queue_forget_tenant(tenant);
+    passenger *seated = NULL, *next = NULL;
+    bool had_seats = !LIST_EMPTY(&tenant->passengers);
+    LIST_FOREACH_SAFE(seated, &tenant->passengers, tenant_link, next)
+        passenger_destroy(seated);
+    if (had_seats)
+        scheduler_review(tenant->state);
     while (tenant->holds) // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): each leaves the tree
         hold_release(*(tenant_hold **)tenant->holds);
     job_leave(tenant);

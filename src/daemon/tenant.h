@@ -18,8 +18,11 @@ typedef struct job {
     char name[JOB_CAPACITY];
     bool named; /* other tenants can join it */
     uid_t uid;
+    uint64_t run; /* those that join it must give the same */
     int32_t priority;
+    uint32_t share, max_share;
     bool configured;
+    bool described; /* a tenant has given the settings that it was started with */
     payers payers;
     LIST_HEAD(, tenant) tenants;
 } job;
@@ -34,6 +37,9 @@ typedef struct state {
     void *users;
     LIST_HEAD(, tenant_group) turn_takers;
     TAILQ_HEAD(waiter_list, waiter) waiters; /* in the order of arrival */
+    LIST_HEAD(, vehicle) vehicles;
+    int seat_events, seat_timer; /* an epoll of the seats' sockets and the timer */
+    instant seat_alarm;
     size_t holds, configured_jobs;
     uint64_t last_mark;
     bool stopping;
@@ -102,6 +108,8 @@ struct tenant {
     const spare_page *spares;
     order trim;
     bool has_taken_turns;
+    bool anchored; /* see DAEMON_ANCHOR */
+    LIST_HEAD(, passenger) passengers;
 };
 
 /* Takes over who->groups on success. */
@@ -138,9 +146,11 @@ typedef struct title {
 title title_of(const tenant *tenant, const tenant_group *group);
 
 /* Jobs and users: see job.c. */
-int job_join(tenant *tenant, const char *name, bool named);
+int job_join(tenant *tenant, const char *name, bool named, uint64_t run);
 void job_leave(tenant *tenant);
-/* By name, or by the pid of a tenant. Fails unless `asker` may control it. */
+/* Whether it is an anchor whose process has connected again. */
+bool tenant_is_superseded(const tenant *tenant);
+/* By name, or by the pid of a tenant; "" is the asker's. Fails unless that may control it. */
 int job_find(const tenant *asker, const char *name, job **found);
 void users_clear(state *state);
 

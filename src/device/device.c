@@ -30,6 +30,12 @@ const device_kind *device_kind_at(size_t index) {
     return index < DEVICE_KINDS ? censuses[index].kind : NULL;
 }
 
+void device_spell_uuid(const char *kind, const uint8_t uuid[16], char text[DEVICE_NAME_CAPACITY]) {
+    text_format(text, DEVICE_NAME_CAPACITY, "%s-", kind);
+    for (size_t i = 0; i < 16; i++)
+        text_append(text, DEVICE_NAME_CAPACITY, "%02x", uuid[i]);
+}
+
 static void describe(const device_kind *kind, int ordinal, device *device) {
     uint8_t uuid[16] = {0};
     *device = (struct device){.kind = kind, .operations = kind->operations, .ordinal = ordinal};
@@ -37,9 +43,7 @@ static void describe(const device_kind *kind, int ordinal, device *device) {
     if (kind->describe(device, uuid) < 0)
         text_copy(device->problem, sizeof device->problem, carpool_error());
     text_make_printable(device->model);
-    text_format(device->uuid, sizeof device->uuid, "%s-", kind->name);
-    for (size_t i = 0; i < sizeof uuid; i++)
-        text_append(device->uuid, sizeof device->uuid, "%02x", uuid[i]);
+    device_spell_uuid(kind->name, uuid, device->uuid);
 }
 
 static void take_census(void) {

@@ -109,6 +109,8 @@ int device_by_uuid(const char *uuid, const device **found);
 /* A name in its full form, such as "cuda:0" for "cuda". It loads no driver. */
 int device_spell(const char *name, char spelled[DEVICE_NAME_CAPACITY]);
 
+void device_spell_uuid(const char *kind, const uint8_t uuid[16], char text[DEVICE_NAME_CAPACITY]);
+
 /* The kind that a name or a uuid begins with, or NULL. */
 const device_kind *device_kind_of(const char *name);
 

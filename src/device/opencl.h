@@ -4,6 +4,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+/* What the daemon knows a device by, from its names and its place in its platform. */
+void opencl_uuid(const char *platform, const char *name, unsigned place, uint8_t uuid[16]);
+
 /* Fails unless the queue's device works on host memory in place. A device that `pins` it would go
  * on using the old pages if they were replaced. */
 int opencl_inspect(void *queue, bool *pins);

@@ -25,10 +25,11 @@
 #define GROUP_CAPACITY 64
 #define ASK_AGAIN_MILLISECONDS 250
 #define MAX_LISTED_HOLDS 1048576
+#define MAX_SHARE 1000000 /* the largest weight, and all of a device's time */
 
 /* "ids" is a blob of the ids of holds. */
 typedef enum daemon_operation {
-    DAEMON_HELLO = 1,  /* version, name (the job's), flags -> version, incarnation */
+    DAEMON_HELLO = 1,  /* version, name (the job's), label (its run), flags -> incarnation, flags */
     DAEMON_ALLOC,      /* hold, device, size -> extent; fd */
     DAEMON_OPEN,       /* hold, names, newer_than, flags -> see hold_kind */
     DAEMON_RESERVE,    /* hold (a draft), size -> extent; fd */
@@ -51,10 +52,13 @@ typedef enum daemon_operation {
     DAEMON_LISTEN,     /* a socket, which is sent a byte when there are orders; a spare_page */
     DAEMON_NEXT_ORDER, /* -> kind (an order_kind), group, extent (a serial) */
     DAEMON_REPORT,     /* those three; mode (an errno; EAGAIN: repeat it), name (the failure) */
-    DAEMON_SET,        /* name (a job or a pid), flags, priority, device, kind and size (a quota) */
+    DAEMON_SET,        /* name (a job, a pid or none), flags, job_*, device, kind, size (a quota) */
     DAEMON_COMMAND,    /* name (a job or a pid), kind (an order_kind); queued until it is obeyed */
     DAEMON_LEND,       /* hold -> extent, token (a key that lasts as long as the extent) */
     DAEMON_BORROW,     /* device, extent, label (its key) -> fd; nothing is held or charged */
+    DAEMON_ANCHOR,     /* the tenant outlasts its socket, until its process ends */
+    DAEMON_SEAT,       /* device -> extent (the seat's index); fds of the board and a socket */
+    DAEMON_MEASURE,    /* device, size (the device's) -> allowance */
 } daemon_operation;
 
 typedef enum hold_kind {
@@ -94,6 +98,9 @@ enum daemon_flags {
     FLAG_EMPTY = 1 << 11,         /* in a reply: the memory lacks its contents; see DAEMON_FILLED */
     FLAG_TABLE = 1 << 12,         /* in a reply: there is a table fd */
     FLAG_PRIORITY = 1 << 13,      /* set */
+    FLAG_SHARE = 1 << 14,         /* set */
+    FLAG_MAX_SHARE = 1 << 15,     /* set */
+    FLAG_DESCRIBED = 1 << 16,     /* set: the last of the job's own settings; hello: it has those */
 };
 
 typedef struct daemon_request {
@@ -119,6 +126,9 @@ typedef struct daemon_request {
     int32_t priority;
     uint32_t unused;
     char group_name[GROUP_CAPACITY];
+    int32_t job_priority;
+    uint32_t job_share, job_max_share;
+    uint32_t padding;
 } daemon_request;
 
 typedef struct segment_record {
@@ -132,6 +142,13 @@ typedef struct segment_record {
     char name_space[NAMESPACE_CAPACITY];
     char name[NAME_CAPACITY];
 } segment_record;
+
+/* What the quotas of a job and its user allow on a device. */
+typedef struct allowance {
+    uint64_t limit; /* the lower one; UINT64_MAX if there is none */
+    int64_t left;   /* negative if one is exceeded */
+    uint64_t pool;  /* the pool's size; 0 if that is not known */
+} allowance;
 
 typedef struct daemon_reply {
     int32_t status;
@@ -147,6 +164,7 @@ typedef struct daemon_reply {
     uint64_t group;
     uint32_t flags;
     uint32_t unused;
+    allowance allowance;
 } daemon_reply;
 
 typedef struct device_record {
@@ -158,6 +176,15 @@ typedef struct device_record {
     char problem[256];
 } device_record;
 
+/* Of a tenant with several seats, the last that applies. */
+typedef enum tenant_state {
+    STATE_IDLE,
+    STATE_ASLEEP,
+    STATE_HELD,
+    STATE_RUNNING,
+    STATE_SILENT,
+} tenant_state;
+
 typedef struct tenant_record {
     int32_t pid;
     uint32_t uid;
@@ -167,7 +194,11 @@ typedef struct tenant_record {
     uint64_t asleep;
     uint64_t saved;
     int32_t priority;
-    uint32_t unused;
+    uint32_t state; /* a tenant_state */
+    uint32_t share, max_share;
+    uint64_t time, preemptions;
+    uint32_t level, unused;
+    char reason[256];
 } tenant_record;
 
 /* What a tenant keeps for reuse, which changes without a message. The tenant alone writes it, and
@@ -181,4 +212,4 @@ typedef struct spare_page {
     } entries[64];
 } spare_page;
 
-_Static_assert(sizeof(daemon_request) == 544 && sizeof(daemon_reply) == 976, "the wire layout");
+_Static_assert(sizeof(daemon_request) == 560 && sizeof(daemon_reply) == 1000, "the wire layout");

@@ -20,6 +20,7 @@ FLOORS = {
     "formats": 2,
     "loader": 3,
     "transfer": 3,
+    "preempt": 4,
     "ucx": 4,
     "cli": 5,
 }

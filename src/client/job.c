@@ -1,0 +1,136 @@
+/* Jobs: their settings, orders to them, and their seats on devices. */
+#include "client/job.h"
+
+#include "base/error.h"
+#include "base/fork.h"
+#include "base/settings.h"
+#include "base/text.h"
+#include "protocol/job_settings.h"
+
+#define BRIEFLY 1.0 /* how long a program that did not ask for Carpool waits for the daemon */
+
+static job_settings chosen; /* by this process for its own job; under fork_lock() */
+
+static void merge(job_settings *into, const job_settings *change) {
+    into->given |= change->given;
+    into->priority = change->given & FLAG_PRIORITY ? change->priority : into->priority;
+    into->share = change->given & FLAG_SHARE ? change->share : into->share;
+    into->max_share = change->given & FLAG_MAX_SHARE ? change->max_share : into->max_share;
+}
+
+static void read_own(job_settings *settings) {
+    job_settings_parse(setting_get(SETTING_RUN), settings);
+    fork_lock();
+    merge(settings, &chosen);
+    fork_unlock();
+}
+
+uint64_t job_run(void) {
+    job_settings settings;
+    read_own(&settings);
+    return settings.run;
+}
+
+/* A quota for each device replaces those for single ones, so it goes first. */
+static int send_settings(const char *job, const job_settings *settings, uint32_t flags,
+                         int (*send)(call *, instant), instant deadline) {
+    daemon_request request = {.operation = DAEMON_SET};
+    text_copy(request.name, NAME_CAPACITY, job);
+    int status = 0;
+    for (size_t i = 0; i < 2 * settings->quota_count && status == 0; i++) {
+        const job_quota *quota = &settings->quotas[i % settings->quota_count];
+        call call = {.request = request};
+        call.request.kind = quota->unit;
+        call.request.size = quota->value;
+        text_copy(call.request.device, UUID_CAPACITY, quota->device);
+        if ((*quota->device != '\0') == (i >= settings->quota_count))
+            status = send(&call, deadline);
+    }
+    request.flags = settings->given | flags;
+    request.job_priority = settings->priority;
+    request.job_share = settings->share;
+    request.job_max_share = settings->max_share;
+    return status < 0 ? status : send(&(call){.request = request}, deadline);
+}
+
+int job_describe(int (*send)(call *, instant), instant deadline) {
+    job_settings settings;
+    read_own(&settings);
+    if (!settings.given && !settings.quota_count)
+        return 0;
+    int status = send_settings("", &settings, FLAG_DESCRIBED, send, deadline);
+    return status == -ENODEV ? 0 : status;
+}
+
+static int check_name(const char *job) {
+    return name_check("the job's name", job, JOB_CAPACITY);
+}
+
+int carpool_private_set_job(const char *job, const job_settings *change) {
+    int status = job ? check_name(job) : 0;
+    if (status == 0)
+        status =
+            send_settings(job ? job : "", change, 0, connection_attempt, deadline_for_daemon(0));
+    fork_lock();
+    if (status == 0 && !job)
+        merge(&chosen, change);
+    fork_unlock();
+    return status;
+}
+
+int carpool_job_set_priority(const char *job, int32_t priority) {
+    return carpool_private_set_job(job,
+                                   &(job_settings){.given = FLAG_PRIORITY, .priority = priority});
+}
+
+int carpool_job_set_share(const char *job, uint32_t share) {
+    if (share > MAX_SHARE)
+        return fail(EINVAL, "a share is at most %d, not %u", MAX_SHARE, share);
+    return carpool_private_set_job(job, &(job_settings){.given = FLAG_SHARE, .share = share});
+}
+
+int carpool_job_set_max_share(const char *job, double percent) {
+    if (!(percent >= 0.1 && percent <= 100))
+        return fail(EINVAL, "a maximum share is from 0.1 to 100 percent, not %g", percent);
+    uint32_t millionths = (uint32_t)(percent * (MAX_SHARE / 100.0) + 0.5);
+    return carpool_private_set_job(
+        job, &(job_settings){.given = FLAG_MAX_SHARE, .max_share = millionths});
+}
+
+int carpool_private_command_job(const char *job, bool wake, double timeout) {
+    call call = {.request = {.operation = DAEMON_COMMAND, .kind = wake ? ORDER_WAKE : ORDER_SLEEP}};
+    text_copy(call.request.name, NAME_CAPACITY, job);
+    int status = check_name(job);
+    return status < 0 ? status : connection_call(&call, timeout);
+}
+
+int carpool_private_anchor(void) {
+    job_settings settings;
+    read_own(&settings);
+    int status = connection_call(&(call){.request.operation = DAEMON_ANCHOR}, 2 * BRIEFLY);
+    return status < 0 ? status
+                      : send_settings("", &settings, FLAG_DESCRIBED, connection_attempt,
+                                      deadline_after(BRIEFLY));
+}
+
+int carpool_private_take_seat(const char *uuid, bool may_start_daemon, int *board, int *bell,
+                              uint32_t *index) {
+    call call = {.request.operation = DAEMON_SEAT, .starts_none = !may_start_daemon};
+    text_copy(call.request.device, UUID_CAPACITY, uuid);
+    int status = connection_call(&call, BRIEFLY);
+    if (status < 0)
+        return status;
+    fd_leave_to_children(*board = fd_list_take(&call.reply_fds));
+    fd_leave_to_children(*bell = fd_list_take(&call.reply_fds));
+    *index = (uint32_t)call.reply.extent;
+    return 0;
+}
+
+int carpool_private_measure(const char *uuid, uint64_t size, allowance *allowance) {
+    call call = {.request = {.operation = DAEMON_MEASURE, .size = size}, .starts_none = true};
+    text_copy(call.request.device, UUID_CAPACITY, uuid);
+    int status = connection_call(&call, BRIEFLY);
+    if (status == 0)
+        *allowance = call.reply.allowance;
+    return status;
+}

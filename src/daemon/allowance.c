@@ -1,0 +1,56 @@
+/* An intercepted program counts what it takes from the vendor's allocator in its seat, and under a
+ * quota then asks whether that was too much. It counts against quotas, but is not of the pool. */
+#include "daemon/scheduler.h"
+
+#include <string.h>
+
+uint64_t allocated_by(const state *state, const account *account, const char *uuid) {
+    const vehicle *vehicle = LIST_FIRST(&state->vehicles);
+    while (vehicle && strcmp(vehicle->uuid, uuid) != 0)
+        vehicle = LIST_NEXT(vehicle, link);
+    uint64_t bytes = 0;
+    for (const passenger *each = vehicle ? LIST_FIRST(&vehicle->passengers) : NULL; each;
+         each = LIST_NEXT(each, link)) {
+        payers payers = each->tenant->job->payers;
+        uint64_t own = atomic_load_explicit(&each->seat->allocated, memory_order_seq_cst);
+        if (payers.job == account || payers.user == account)
+            bytes = MIN(bytes + MIN(own, LARGEST_EXTENT), (uint64_t)INT64_MAX / 2);
+    }
+    return bytes;
+}
+
+static const pool *pool_of(const ledger *ledger, const char *uuid) {
+    for (const pool *each = ledger->pools; each < ledger->pools + ledger->pool_count; each++)
+        if (strcmp(each->facts.uuid, uuid) == 0)
+            return each;
+    return NULL;
+}
+
+/* A device without a pool, or one that has not been surveyed, can have no quota of its own. */
+static uint64_t quota_on(const account *account, const pool *pool, uint64_t size) {
+    return pool ? account_quota(account, pool) : quota_bytes(account->each, size);
+}
+
+bool passenger_has_quota(const passenger *passenger) {
+    const pool *pool = pool_of(&passenger->tenant->state->ledger, passenger->vehicle->uuid);
+    payers payers = passenger->tenant->job->payers;
+    return MIN(quota_on(payers.job, pool, 0), quota_on(payers.user, pool, 0)) != UINT64_MAX;
+}
+
+int serve_measure(exchange *exchange) {
+    const state *state = exchange->tenant->state;
+    const char *uuid = exchange->request.device;
+    const pool *pool = pool_of(&state->ledger, uuid);
+    payers payers = exchange->tenant->job->payers;
+    const account *const accounts[] = {payers.job, payers.user};
+    allowance result = {UINT64_MAX, INT64_MAX, pool ? pool->capacity : 0};
+    for (size_t i = 0; i < COUNT_OF(accounts); i++) {
+        uint64_t limit = quota_on(accounts[i], pool, exchange->request.size);
+        uint64_t used = allocated_by(state, accounts[i], uuid);
+        used += pool ? accounts[i]->used[pool->index] : 0;
+        result.limit = MIN(result.limit, limit);
+        result.left = MIN(result.left, (int64_t)MIN(limit, INT64_MAX) - (int64_t)used);
+    }
+    exchange->reply.allowance = result;
+    return 0;
+}

@@ -1,0 +1,34 @@
+/* Who may use a device: the larger priority first; among equals, weighted shares if any has one;
+ * and nobody past their maximum share. It is a function of these records and the time alone. */
+#pragma once
+
+#include "protocol/board.h"
+
+#include <stddef.h>
+
+#define QUANTUM (10 * MILLISECOND)    /* of a job that shares */
+#define CAP_PERIOD (40 * MILLISECOND) /* in which a capped job runs and rests once */
+#define DRAIN_PATIENCE SECOND         /* for an equal's last command to end */
+
+/* One job on one device. All zeros is a valid start. */
+typedef struct rider {
+    /* Given. */
+    int32_t priority;
+    uint32_t share, max_share; /* as in job_settings */
+    bool busy, running;        /* as in a seat */
+
+    /* Decided. */
+    bool open;
+    seat_mode mode;
+
+    /* Kept from one decision to the next. */
+    bool occupies;  /* time is charged to it */
+    bool exhausted; /* it rests until it has no deficit */
+    bool holds;     /* among those that share, it is the one to run */
+    double lead;    /* its time over its weight, less that of the contender with the least */
+    double deficit; /* time that it has had beyond its maximum share */
+    instant decided, changed; /* the second: when `open` did */
+} rider;
+
+/* Sorts the array. Gives when to decide again if nothing that is given changes. */
+instant rule_decide(rider **riders, size_t count, instant now);

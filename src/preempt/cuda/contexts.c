@@ -1,0 +1,152 @@
+/* The records of cards and contexts. */
+#include "preempt/cuda/flights.h"
+
+#include <stdlib.h>
+
+static registry cards = REGISTRY, contexts = REGISTRY;
+static pthread_mutex_t making = PTHREAD_MUTEX_INITIALIZER;
+
+static const void *key_of(int device) {
+    return as_pointer((uint32_t)device);
+}
+
+static bool identify(int device, char uuid[DEVICE_NAME_CAPACITY], size_t *size) {
+    cu_uuid id;
+    if (api.cuDeviceGetUuid_v2(&id, device) || api.cuDeviceTotalMem_v2(size, device))
+        return false;
+    device_spell_uuid("cuda", (const uint8_t *)id.bytes, uuid);
+    return true;
+}
+
+static instant tend(void *card) {
+    instant flights = flights_tend(card), turn = swap_tend();
+    return MIN(flights, turn);
+}
+
+static card *card_create(int device) {
+    char uuid[DEVICE_NAME_CAPACITY];
+    size_t size = 0;
+    card *fresh = identify(device, uuid, &size) ? malloc(sizeof *fresh) : NULL;
+    if (!fresh)
+        return NULL;
+    *fresh = (card){.handle = device, .lock = PTHREAD_MUTEX_INITIALIZER};
+    preempt_level level = run_settings()->level ? run_settings()->level : LEVEL_GATE;
+    pthread_mutex_lock(&fresh->lock); /* its tender starts before `lane` is set */
+    fresh->lane = lane_create(uuid, size, level, tend, fresh);
+    pthread_mutex_unlock(&fresh->lock);
+    if (!fresh->lane) {
+        free(fresh);
+        return NULL;
+    }
+    if (level == LEVEL_SLICE)
+        lane_fall_back(fresh->lane, LEVEL_GATE, "CUDA launches cannot be sliced; try guard");
+    flights_stop_at_exit();
+    return registry_add(&cards, &fresh->key, key_of(device)) ? fresh : NULL;
+}
+
+card *card_of(int device) {
+    card *found = registry_find(&cards, key_of(device));
+    if (found)
+        return found;
+    pthread_mutex_lock(&making);
+    found = registry_find(&cards, key_of(device)) ?: card_create(device);
+    pthread_mutex_unlock(&making);
+    return found;
+}
+
+allowance allowance_on(int device) {
+    const card *known = registry_find(&cards, key_of(device));
+    char uuid[DEVICE_NAME_CAPACITY] = "";
+    size_t size = 0;
+    if (known)
+        return lane_allowance(known->lane, swap_is_on());
+    identify(device, uuid, &size);
+    return allowance_without_lane(uuid, size);
+}
+
+int ordinal_of(int device) {
+    int ordinal = 0, handle = 0;
+    while (api.cuDeviceGet(&handle, ordinal) == 0 && handle != device)
+        ordinal++;
+    return ordinal;
+}
+
+cu_capture_mode context_enter(const context *context) {
+    cu_capture_mode mode = CUDA_RELAXED;
+    api.cuCtxPushCurrent_v2(context->handle);
+    api.cuThreadExchangeStreamCaptureMode(&mode);
+    return mode;
+}
+
+void context_leave(cu_capture_mode mode) {
+    api.cuThreadExchangeStreamCaptureMode(&mode);
+    api.cuCtxPopCurrent_v2(&(cu_context){NULL});
+}
+
+static context *context_create(cu_context handle) {
+    int device = 0;
+    if (api.cuCtxPushCurrent_v2(handle))
+        return NULL;
+    cu_result result = api.cuCtxGetDevice(&device);
+    api.cuCtxPopCurrent_v2(&(cu_context){NULL});
+    card *card = result ? NULL : card_of(device);
+    context *fresh = card ? malloc(sizeof *fresh) : NULL;
+    if (fresh)
+        *fresh = (context){.handle = handle, .card = card};
+    if (fresh && registry_add(&contexts, &fresh->key, handle))
+        return fresh;
+    free(fresh);
+    return registry_find(&contexts, handle);
+}
+
+context *context_of(cu_stream stream) {
+    cu_context handle = NULL;
+    if ((uintptr_t)stream <= CUDA_THREAD_STREAM || api.cuStreamGetCtx(stream, &handle))
+        api.cuCtxGetCurrent(&handle);
+    return handle ? registry_find(&contexts, handle) ?: context_create(handle) : NULL;
+}
+
+/* The record itself stays, emptied: other threads may go on using a primary context. */
+static void let_go(cu_context handle) {
+    context *known = registry_find(&contexts, handle);
+    if (known) {
+        flights_forget(known);
+        scratches_forget(known);
+    }
+}
+
+static void forget(cu_context handle) {
+    allocations_forget(handle);
+    modules_forget(handle);
+}
+
+cu_result handle_destroy_context(const intercepted *call) {
+    cu_context handle = ARGUMENT(call, 0, void);
+    let_go(handle);
+    context *known = registry_release(&contexts, handle);
+    cu_result result = pass_on(call);
+    if (result == 0)
+        forget(handle);
+    free(known);
+    return result;
+}
+
+static bool is_active(int device) {
+    unsigned flags = 0;
+    int active = 0;
+    return api.cuDevicePrimaryCtxGetState(device, &flags, &active) == 0 && active;
+}
+
+cu_result handle_release_primary(const intercepted *call) {
+    int device = (int)call->words[0];
+    cu_context handle = NULL;
+    if (is_active(device) && api.cuDevicePrimaryCtxRetain(&handle, device) == 0)
+        api.cuDevicePrimaryCtxRelease_v2(device);
+    let_go(handle);
+    cu_result result = pass_on(call);
+    bool resets =
+        call->id == HOOK_cuDevicePrimaryCtxReset || call->id == HOOK_cuDevicePrimaryCtxReset_v2;
+    if (result == 0 && handle && (resets || !is_active(device)))
+        forget(handle);
+    return result;
+}

@@ -1,0 +1,245 @@
+#include "preempt/cuda/flights.h"
+
+#include <stdlib.h>
+
+#define COSTS 4096
+#define TIMED_ONE_IN 32
+#define POLL_WITH_RIVALS (100 * MICROSECOND)
+#define POLL_ALONE (2 * MILLISECOND)
+
+typedef struct flight {
+    STAILQ_ENTRY(flight) link;
+    cu_event start, end; /* if there is a start, both are timed */
+    uint64_t likeness;
+    instant expected;
+} flight;
+
+/* A stream, for as long as it has flights. */
+typedef struct course {
+    LIST_ENTRY(course) link;
+    context *context;
+    cu_stream stream;
+    uint64_t thread; /* whose own default stream it is, or 0 */
+    STAILQ_HEAD(, flight) flights;
+    flight *last;
+    instant load, first_began;
+} course;
+
+/* Advice, and relaxed: a torn entry is only a bad guess. */
+static struct cost {
+    _Atomic uint64_t likeness, uses;
+    _Atomic instant time;
+} costs[COSTS];
+
+static _Atomic unsigned course_count; /* relaxed */
+static pthread_rwlock_t exiting = PTHREAD_RWLOCK_INITIALIZER;
+
+static struct cost *entry_for(uint64_t likeness) {
+    return &costs[(likeness >> 32) % COSTS];
+}
+
+instant cost_of(uint64_t likeness) {
+    struct cost *entry = entry_for(likeness);
+    return likeness && READ(entry->likeness) == likeness ? READ(entry->time) : NEVER;
+}
+
+void cost_record(uint64_t likeness, instant took) {
+    WRITE(entry_for(likeness)->time, MAX(took, MICROSECOND));
+    WRITE(entry_for(likeness)->likeness, likeness);
+}
+
+/* From here on, the static functions are called under the card's lock, in the context. */
+
+static cu_event take_event(context *context, bool timed) {
+    cu_event event = NULL;
+    if (context->spare_counts[timed])
+        return context->spare_events[timed][--context->spare_counts[timed]];
+    return api.cuEventCreate(&event, timed ? 0 : CUDA_UNTIMED) ? NULL : event;
+}
+
+static void return_event(context *context, cu_event event, bool timed) {
+    if (event && context->spare_counts[timed] < SPARE_EVENTS)
+        context->spare_events[timed][context->spare_counts[timed]++] = event;
+    else if (event)
+        api.cuEventDestroy_v2(event);
+}
+
+static uint64_t thread_of(cu_stream stream) {
+    return (uintptr_t)stream == CUDA_THREAD_STREAM ? carpool_private_thread()->id : 0;
+}
+
+static course *find_course(const passage *passage) {
+    uint64_t thread = thread_of(passage->stream);
+    course *each = LIST_FIRST(&passage->context->card->courses);
+    while (each && (each->context != passage->context || each->stream != passage->stream ||
+                    each->thread != thread))
+        each = LIST_NEXT(each, link);
+    return each;
+}
+
+/* Gives false if the course has gone. An event that gives an error will never happen. */
+static bool land(course *course, bool all) {
+    for (flight *first; (first = STAILQ_FIRST(&course->flights)); free(first)) {
+        float milliseconds = 0;
+        if (!all && api.cuEventQuery(first->end) == CUDA_NOT_READY)
+            return true;
+        if (!all && first->start &&
+            api.cuEventElapsedTime_v2(&milliseconds, first->start, first->end) == 0)
+            cost_record(first->likeness, (instant)(milliseconds * 1e6));
+        return_event(course->context, first->start, true);
+        return_event(course->context, first->end, first->start);
+        course->load -= MIN(first->expected, course->load);
+        course->first_began = clock_now();
+        STAILQ_REMOVE_HEAD(&course->flights, link);
+    }
+    LIST_REMOVE(course, link);
+    free(course);
+    atomic_fetch_sub_explicit(&course_count, 1, memory_order_relaxed);
+    return false;
+}
+
+static void report(card *card) {
+    lane_report(card->lane, !LIST_EMPTY(&card->courses), card->held);
+}
+
+static instant next_poll(const card *card) {
+    return clock_now() + (lane_mode(card->lane) == SEAT_ALONE ? POLL_ALONE : POLL_WITH_RIVALS);
+}
+
+static cu_capture_mode lock_and_enter(context *context) {
+    pthread_mutex_lock(&context->card->lock);
+    return context_enter(context);
+}
+
+static void leave_and_unlock(context *context, cu_capture_mode mode) {
+    context_leave(mode);
+    report(context->card);
+    pthread_mutex_unlock(&context->card->lock);
+}
+
+/* A job that others only wait for has no use for the times. */
+void flight_prepare(passage *passage) {
+    context *context = passage->context;
+    passage->start = NULL;
+    if (!passage->likeness || lane_mode(context->card->lane) == SEAT_WATCHED ||
+        (cost_of(passage->likeness) != NEVER &&
+         atomic_fetch_add_explicit(&entry_for(passage->likeness)->uses, 1, memory_order_relaxed) %
+             TIMED_ONE_IN))
+        return;
+    cu_capture_mode mode = lock_and_enter(context);
+    if ((passage->start = take_event(context, true)))
+        api.cuEventRecord(passage->start, passage->stream);
+    leave_and_unlock(context, mode);
+}
+
+static course *course_create(const passage *passage) {
+    card *card = passage->context->card;
+    course *fresh = malloc(sizeof *fresh);
+    if (!fresh)
+        return NULL;
+    *fresh = (course){.context = passage->context,
+                      .stream = passage->stream,
+                      .thread = thread_of(passage->stream),
+                      .first_began = clock_now()};
+    STAILQ_INIT(&fresh->flights);
+    if (LIST_EMPTY(&card->courses))
+        lane_remind(card->lane, next_poll(card));
+    LIST_INSERT_HEAD(&card->courses, fresh, link);
+    atomic_fetch_add_explicit(&course_count, 1, memory_order_relaxed);
+    return fresh;
+}
+
+/* Unless the job can be held, only the end of a stream's work matters, so one event is moved on. */
+void flight_add(passage *passage, instant expected) {
+    context *context = passage->context;
+    cu_capture_mode mode = lock_and_enter(context);
+    course *course = find_course(passage) ?: course_create(passage);
+    flight *last = course && !STAILQ_EMPTY(&course->flights) ? course->last : NULL;
+    if (!last || last->start || passage->start || lane_mode(context->card->lane) == SEAT_GATED) {
+        last = course ? malloc(sizeof *last) : NULL;
+        if (last) {
+            *last = (flight){.start = passage->start,
+                             .end = take_event(context, passage->start),
+                             .likeness = passage->likeness};
+            STAILQ_INSERT_TAIL(&course->flights, course->last = last, link);
+        }
+    }
+    if (last) {
+        last->expected += expected;
+        course->load += expected;
+        api.cuEventRecord(last->end, passage->stream);
+    }
+    WRITE(context->card->recorded_at, clock_now());
+    leave_and_unlock(context, mode);
+}
+
+instant flights_remaining(const passage *passage) {
+    cu_capture_mode mode = lock_and_enter(passage->context);
+    course *course = find_course(passage);
+    instant remaining = 0;
+    if (course && land(course, false)) {
+        const flight *first = STAILQ_FIRST(&course->flights);
+        instant done = cost_of(first->likeness) == NEVER ? 0 : clock_now() - course->first_began;
+        remaining = MAX(course->load - MIN(done, first->expected), 1);
+    }
+    leave_and_unlock(passage->context, mode);
+    return remaining;
+}
+
+void flights_count_held(card *card, int change) {
+    pthread_mutex_lock(&card->lock);
+    card->held += change;
+    report(card);
+    pthread_mutex_unlock(&card->lock);
+}
+
+bool flights_exist(void) {
+    return READ(course_count);
+}
+
+void flights_forget(context *context) {
+    cu_capture_mode mode = lock_and_enter(context);
+    course *each = NULL, *following = NULL;
+    LIST_FOREACH_SAFE(each, &context->card->courses, link, following)
+        if (each->context == context)
+            land(each, true);
+    for (int timed = 0; timed < 2; timed++)
+        while (context->spare_counts[timed])
+            api.cuEventDestroy_v2(context->spare_events[timed][--context->spare_counts[timed]]);
+    leave_and_unlock(context, mode);
+}
+
+/* The lock's holder may be blocked in the driver, and this thread must go on beating. */
+instant flights_tend(card *card) {
+    if (pthread_rwlock_tryrdlock(&exiting))
+        return NEVER;
+    instant again = clock_now() + POLL_WITH_RIVALS;
+    if (pthread_mutex_trylock(&card->lock) == 0) {
+        course *each = NULL, *following = NULL;
+        LIST_FOREACH_SAFE(each, &card->courses, link, following) {
+            cu_capture_mode mode = context_enter(each->context);
+            land(each, false);
+            context_leave(mode);
+        }
+        report(card);
+        again = LIST_EMPTY(&card->courses) ? NEVER : next_poll(card);
+        pthread_mutex_unlock(&card->lock);
+    }
+    pthread_rwlock_unlock(&exiting);
+    return again;
+}
+
+static void stop(void) {
+    struct timespec limit = {.tv_sec = time(NULL) + 2};
+    if (!lanes_are_inherited())
+        pthread_rwlock_timedwrlock(&exiting, &limit);
+}
+
+static void register_stop(void) {
+    atexit(stop);
+}
+
+void flights_stop_at_exit(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, register_stop);
+}

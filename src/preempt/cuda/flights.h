@@ -1,0 +1,49 @@
+/* Commands on the device. An event is recorded behind each, and polled. What a command will take is
+ * guessed from the last that was like it, of which one in several is timed. */
+#pragma once
+
+#include "preempt/cuda/shim.h"
+
+/* How much work a stream may have in flight while its job has rivals. */
+#define WINDOW MILLISECOND
+
+/* Where a command goes, and what it is like. */
+typedef struct passage {
+    context *context;
+    cu_stream stream;
+    uint64_t likeness;
+    cu_event start; /* NULL unless it is being timed */
+} passage;
+
+/* NEVER if it is not known. */
+instant cost_of(uint64_t likeness);
+void cost_record(uint64_t likeness, instant took);
+
+/* These bracket the driver's call. */
+void flight_prepare(passage *passage);
+void flight_add(passage *passage, instant expected);
+
+/* What is thought to be left of the stream's work; 0 only if it has none. */
+instant flights_remaining(const passage *passage);
+
+/* Counts a thread that waits for the lane to open, or no longer does. */
+void flights_count_held(card *card, int change);
+
+/* Whether this process has work on any card. */
+bool flights_exist(void);
+
+/* For the lane's thread. Gives when to call it again. */
+instant flights_tend(card *card);
+
+/* Keeps that thread out of a driver that is shutting down. */
+void flights_stop_at_exit(void);
+
+/* gate.c. The first returns when the command may be given; the second follows unless that failed.
+ */
+cu_result gate_enter(const passage *passage);
+void gate_leave(const passage *passage);
+/* Between those: makes the call, and follows it. */
+cu_result gate_submit(const intercepted *call, passage *passage);
+/* False if less than `room` is not left in flight before the lane closes, or in good time. */
+bool gate_await_room(const passage *passage, instant room);
+void pause_briefly(unsigned *round);

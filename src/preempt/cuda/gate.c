@@ -1,0 +1,147 @@
+/* Holding the calls that give the device work: while the lane is closed, and while the stream has
+ * enough in flight. Stream waits are not used, because the driver cannot see the order they make.
+ */
+#include "preempt/cuda/guard.h"
+
+#include <sched.h>
+
+/* What is in flight may be waiting for something that the program does after this call. */
+#define PATIENCE (100 * MILLISECOND)
+
+/* Without a rival, commands this short get an event only now and then. */
+#define SHORT (100 * MICROSECOND)
+
+void pause_briefly(unsigned *round) {
+    if (++*round < 64)
+        sched_yield();
+    else
+        nanosleep(&(struct timespec){.tv_nsec = 20 * MICROSECOND}, NULL);
+}
+
+bool gate_await_room(const passage *passage, instant room) {
+    lane *lane = passage->context->card->lane;
+    instant limit = 0;
+    for (unsigned round = 0; lane_mode(lane) == SEAT_GATED && lane_is_open(lane);
+         pause_briefly(&round)) {
+        instant remaining = flights_remaining(passage);
+        if (remaining < room)
+            return true;
+        limit = limit ? limit : clock_now() + 2 * remaining + PATIENCE;
+        if (clock_now() >= limit)
+            break;
+    }
+    return false;
+}
+
+/* A job that waits for its memory is not busy, and one that is held does not keep its turn. Either
+ * would let it stand in the way of the job that it waits for. */
+cu_result gate_enter(const passage *passage) {
+    card *card = passage->context->card;
+    for (;;) {
+        cu_result result = swap_enter();
+        if (result)
+            return result;
+        lane_arrive(card->lane);
+        gate_await_room(passage, WINDOW);
+        if (lane_is_open(card->lane))
+            return 0;
+        flights_count_held(card, 1);
+        gate_leave(passage);
+        while (!lane_is_open(card->lane))
+            lane_await_change(card->lane, false, NEVER);
+        flights_count_held(card, -1);
+    }
+}
+
+void gate_leave(const passage *passage) {
+    lane_depart(passage->context->card->lane);
+    swap_leave();
+}
+
+cu_result gate_submit(const intercepted *call, passage *passage) {
+    instant cost = cost_of(passage->likeness);
+    flight_prepare(passage);
+    cu_result result = pass_on(call);
+    passage->likeness = result ? 0 : passage->likeness;
+    if (result == 0 || passage->start)
+        flight_add(passage, cost == NEVER ? WINDOW : cost);
+    return result;
+}
+
+static uint64_t mix(uint64_t hash, uint64_t value) {
+    hash = (hash ^ value) * 0x9e3779b97f4a7c15;
+    return (hash ^ hash >> 29) * 0xbf58476d1ce4e5b9 | 1;
+}
+
+/* A stream that is being captured runs nothing: its graph's launch is the command. */
+static cu_result give(const intercepted *call, cu_stream stream, uint64_t likeness,
+                      const kernel_launch *launch) {
+    passage passage = {context_of(stream), stream, likeness, NULL};
+    if (!passage.context)
+        return pass_on(call);
+    card *card = passage.context->card;
+    const twin *twin = launch ? guard_find_twin(card, launch) : NULL;
+    if ((!swap_is_on() && lane_mode(card->lane) == SEAT_ALONE && cost_of(likeness) < SHORT &&
+         clock_now() - READ(card->recorded_at) < WINDOW) ||
+        is_capturing(stream))
+        return pass_on(call);
+    cu_result result = gate_enter(&passage);
+    if (result)
+        return result;
+    if (twin && lane_mode(card->lane) == SEAT_GATED && cost_of(likeness) > WINDOW)
+        return guard_launch(call, launch, twin, &passage);
+    result = gate_submit(call, &passage);
+    gate_leave(&passage);
+    return result;
+}
+
+/* Sizes count as alike within a power of two. */
+cu_result handle_work(const intercepted *call) {
+    uint64_t size = call->hook->size < 0 ? 0 : call->words[call->hook->size];
+    return give(call, stream_of(call),
+                size ? mix(call->id * 64, (uint64_t)__builtin_clzll(size)) : 0, NULL);
+}
+
+cu_result handle_launch_graph(const intercepted *call) {
+    context *context = context_of(stream_of(call));
+    if (context)
+        lane_fall_back(context->card->lane, LEVEL_GATE, "a graph's launch is one command");
+    return give(call, stream_of(call), mix(0, call->words[0]), NULL);
+}
+
+static cu_result give_launch(const intercepted *call, const kernel_launch *launch) {
+    const unsigned *grid = launch->shape.grid;
+    uint64_t likeness =
+        mix(mix(0, (uintptr_t)launch->function), (uint64_t)grid[0] * grid[1] * grid[2]);
+    return give(call, stream_named(call, launch->shape.stream), likeness, launch);
+}
+
+static kernel_launch read_launch(const intercepted *call) {
+    const word *w = call->words;
+    return (kernel_launch){.function = ARGUMENT(call, 0, void),
+                           .shape = {.grid = {w[1], w[2], w[3]}, .stream = ARGUMENT(call, 8, void)},
+                           .function_at = 0,
+                           .parameters_at = 9};
+}
+
+cu_result handle_launch(const intercepted *call) {
+    kernel_launch launch = read_launch(call);
+    return give_launch(call, &launch);
+}
+
+cu_result handle_launch_cooperative(const intercepted *call) {
+    kernel_launch launch = read_launch(call);
+    launch.must_be_whole = true;
+    return give_launch(call, &launch);
+}
+
+cu_result handle_launch_configured(const intercepted *call) {
+    const cu_launch *shape = ARGUMENT(call, 0, cu_launch);
+    if (!shape)
+        return pass_on(call);
+    kernel_launch launch = {ARGUMENT(call, 1, void), *shape, 1, 2, false};
+    for (unsigned i = 0; shape->attributes && i < shape->attribute_count; i++)
+        launch.must_be_whole |=
+            shape->attributes[i].id != CUDA_IGNORED && shape->attributes[i].id != CUDA_PRIORITY;
+    return give_launch(call, &launch);
+}

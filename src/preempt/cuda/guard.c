@@ -1,0 +1,235 @@
+#include "preempt/cuda/guard.h"
+
+#include "preempt/rewrite/ptx.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define MAX_BLOCKS (1 << 26)
+#define MAX_PARAMETERS 1024
+#define MAX_PARAMETER_BYTES 4096
+
+/* A guard's memory on the card, and a stream on which to reach it while the kernel runs. */
+typedef struct scratch {
+    SLIST_ENTRY(scratch) link;
+    cu_pointer address;
+    uint64_t size;
+    cu_stream stream;
+} scratch;
+
+typedef struct attempt {
+    passage *passage;
+    scratch *scratch;
+    word words[HOOK_WORDS];
+    void *parameters[MAX_PARAMETERS + 1];
+    char buffer[MAX_PARAMETER_BYTES + sizeof(cu_pointer)];
+    size_t buffer_size;
+    instant time;
+} attempt;
+
+static uint64_t blocks_of(const kernel_launch *launch) {
+    return (uint64_t)launch->shape.grid[0] * launch->shape.grid[1] * launch->shape.grid[2];
+}
+
+const twin *guard_find_twin(card *card, const kernel_launch *launch) {
+    if (run_settings()->level != LEVEL_GUARD)
+        return NULL;
+    const twin *found = twin_of(launch->function);
+    const char *obstacle = !found            ? "was not looked up by its name"
+                           : found->obstacle ? found->obstacle
+                           : launch->must_be_whole
+                               ? "is launched as cooperative, in clusters, or with other attributes"
+                           : blocks_of(launch) > MAX_BLOCKS ? "has too many blocks"
+                                                            : NULL;
+    if (obstacle)
+        lane_fall_back(card->lane, LEVEL_GATE, "%s%s %s", found ? "the kernel " : "a kernel",
+                       found ? found->name : "", obstacle);
+    return obstacle || blocks_of(launch) < 2 ? NULL : found;
+}
+
+static void scratch_free(scratch *scratch) {
+    if (scratch->address)
+        api.cuMemFree_v2(scratch->address);
+    if (scratch->stream)
+        api.cuStreamDestroy_v2(scratch->stream);
+    free(scratch);
+}
+
+static void scratch_return(context *context, scratch *scratch) {
+    pthread_mutex_lock(&context->card->lock);
+    SLIST_INSERT_HEAD(&context->scratches, scratch, link);
+    pthread_mutex_unlock(&context->card->lock);
+}
+
+static scratch *scratch_take(context *context, uint64_t size) {
+    pthread_mutex_lock(&context->card->lock);
+    scratch *found = SLIST_FIRST(&context->scratches);
+    while (found && found->size < size)
+        found = SLIST_NEXT(found, link);
+    if (found)
+        SLIST_REMOVE(&context->scratches, found, scratch, link);
+    pthread_mutex_unlock(&context->card->lock);
+    return found;
+}
+
+/* One that is too small is kept, since freeing would wait for the whole device. */
+static scratch *scratch_clean(context *context, uint64_t size) {
+    scratch *found = scratch_take(context, size);
+    if (!found && (found = calloc(1, sizeof *found)) &&
+        (api.cuMemAlloc_v2(&found->address, found->size = MAX(2 * size, MIB)) ||
+         api.cuStreamCreate(&found->stream, CUDA_NON_BLOCKING))) {
+        scratch_free(found);
+        return NULL;
+    }
+    if (found && (api.cuMemsetD8Async(found->address, 0, size, found->stream) ||
+                  api.cuStreamSynchronize(found->stream))) {
+        scratch_return(context, found);
+        return NULL;
+    }
+    return found;
+}
+
+void scratches_forget(context *context) {
+    cu_capture_mode mode = context_enter(context);
+    for (scratch *each; (each = scratch_take(context, 0));)
+        scratch_free(each);
+    context_leave(mode);
+}
+
+static cu_result copy(const attempt *job, cu_pointer to, cu_pointer from, size_t size) {
+    cu_capture_mode mode = context_enter(job->passage->context);
+    cu_result result = api.cuMemcpyAsync(to, from, size, job->scratch->stream)
+                           ?: api.cuStreamSynchronize(job->scratch->stream);
+    context_leave(mode);
+    return result;
+}
+
+/* Gives the twin, with the settings that the program has given its own. NULL for a cluster. */
+static cu_function match_function(const kernel_launch *launch, const twin *twin) {
+    cu_function own = launch->function, other = twin->handle;
+    if ((twin->is_kernel && api.cuKernelGetFunction(&own, launch->function)) ||
+        (twin->twin_is_kernel && api.cuKernelGetFunction(&other, twin->handle)))
+        return NULL;
+    int value = 0;
+    if (api.cuFuncGetAttribute(&value, CUDA_CLUSTER_WIDTH, own) == 0 && value)
+        return NULL;
+    for (unsigned attribute = CUDA_DYNAMIC_SHARED; attribute <= CUDA_CARVEOUT; attribute++)
+        if (api.cuFuncGetAttribute(&value, attribute, own) == 0)
+            api.cuFuncSetAttribute(other, attribute, value);
+    return other;
+}
+
+/* For parameters that are given as one buffer. */
+static bool extend_buffer(attempt *job, void **extra, cu_function function, size_t count) {
+    const void *bytes = NULL;
+    size_t size = 0, offset = 0, width = 0;
+    for (; *extra; extra += 2) {
+        if ((uintptr_t)extra[0] == CUDA_BUFFER)
+            bytes = extra[1];
+        else if ((uintptr_t)extra[0] == CUDA_BUFFER_SIZE && extra[1])
+            size = *(size_t *)extra[1];
+        else
+            return false;
+    }
+    if (!bytes || api.cuFuncGetParamInfo(function, count, &offset, &width) ||
+        offset > MAX_PARAMETER_BYTES)
+        return false;
+    memcpy(job->buffer, bytes, MIN(size, offset));
+    memcpy(job->buffer + offset, &job->scratch->address, sizeof(cu_pointer));
+    job->buffer_size = offset + sizeof(cu_pointer);
+    void *list[] = {as_pointer(CUDA_BUFFER), job->buffer, as_pointer(CUDA_BUFFER_SIZE),
+                    &job->buffer_size, NULL};
+    memcpy(job->parameters, list, sizeof list);
+    return true;
+}
+
+static bool prepare(attempt *job, const intercepted *call, const kernel_launch *launch,
+                    const twin *twin) {
+    void **parameters = ARGUMENT(call, launch->parameters_at, void *);
+    void **extra = ARGUMENT(call, launch->parameters_at + 1, void *);
+    size_t count = twin->kernel->parameters;
+    cu_function function = match_function(launch, twin);
+    if (!function || count > MAX_PARAMETERS || (parameters && extra) ||
+        (!parameters && !extra && count) ||
+        !(job->scratch =
+              scratch_clean(job->passage->context, sizeof(guard_header) + blocks_of(launch))))
+        return false;
+    memcpy(job->words, call->words, sizeof job->words);
+    job->words[launch->function_at] = (word)function;
+    job->words[launch->parameters_at + (extra != NULL)] = (word)job->parameters;
+    if (extra)
+        return extend_buffer(job, extra, function, count);
+    if (count)
+        memcpy(job->parameters, parameters, count * sizeof(void *));
+    job->parameters[count] = &job->scratch->address;
+    return true;
+}
+
+/* Waits for the attempt, and stops it if the lane closes. Gives whether blocks are left. A kernel
+ * that has faulted leaves none: the driver reports that at the program's next call. */
+static bool see_through(attempt *job) {
+    lane *lane = job->passage->context->card->lane;
+    cu_pointer address = job->scratch->address;
+    guard_header header = {0};
+    instant began = clock_now();
+    flight_add(job->passage, WINDOW);
+    for (unsigned round = 0; flights_remaining(job->passage); pause_briefly(&round)) {
+        if (!header.stop && !lane_is_open(lane)) {
+            header.stop = true;
+            copy(job, address, (uintptr_t)&header, sizeof header.stop);
+        }
+    }
+    job->time += clock_now() - began;
+    return header.stop && copy(job, (uintptr_t)&header, address, sizeof header) == 0 && header.left;
+}
+
+/* If work that was already in the stream does not end, it may be waiting for this call to return.
+ */
+static bool await_empty_stream(passage *passage, cu_result *result) {
+    flight_add(passage, 0);
+    while (!gate_await_room(passage, 1)) {
+        if (lane_is_open(passage->context->card->lane))
+            return false;
+        gate_leave(passage);
+        if ((*result = gate_enter(passage)))
+            return false;
+    }
+    return true;
+}
+
+cu_result guard_launch(const intercepted *call, const kernel_launch *launch, const twin *twin,
+                       passage *passage) {
+    context *context = passage->context;
+    cu_result result = 0;
+    bool empty = await_empty_stream(passage, &result);
+    if (result)
+        return result;
+    attempt *job = empty ? calloc(1, sizeof *job) : NULL;
+    bool started = false;
+    if (job) {
+        job->passage = passage;
+        cu_capture_mode mode = context_enter(context);
+        started = prepare(job, call, launch, twin);
+        context_leave(mode);
+        if (!(started = started && call_driver(call->id, job->words) == 0))
+            lane_fall_back(context->card->lane, LEVEL_GATE,
+                           "the kernel %s is in clusters, or cannot be launched with a guard",
+                           twin->name);
+    }
+    bool entered = true;
+    if (!started) /* if the call is at fault, the driver says so now */
+        result = gate_submit(call, passage);
+    while (started && result == 0 && see_through(job)) {
+        gate_leave(passage);
+        entered = (result = gate_enter(passage)) == 0;
+        result = result ?: copy(job, job->scratch->address, (uintptr_t) & (guard_header){0}, sizeof(guard_header)) ?: call_driver(call->id, job->words);
+    }
+    if (started)
+        cost_record(passage->likeness, job->time);
+    if (job && job->scratch)
+        scratch_return(context, job->scratch);
+    free(job);
+    if (entered)
+        gate_leave(passage);
+    return result;
+}

@@ -1,0 +1,161 @@
+/* The program's memory on a card: charged to its quota, or with --swap taken from the pool. */
+#include "preempt/cuda/shim.h"
+
+#include <stdlib.h>
+
+#define ROW_ALIGNMENT 512
+
+/* By its address, or an array's handle. */
+typedef struct allocation {
+    registered key;
+    cu_context context; /* that it ends with, if any */
+    card *card;
+    uint64_t size;
+    carpool_buffer *buffer; /* if it is the pool's, which has then charged it */
+} allocation;
+
+static registry allocations = REGISTRY;
+static _Atomic uint64_t pooled[MAX_DEVICES]; /* by ordinal; relaxed */
+
+static _Atomic uint64_t *pooled_on(int device) {
+    return &pooled[ordinal_of(device) % MAX_DEVICES];
+}
+
+static void allocation_free(allocation *gone) {
+    if (gone && gone->buffer) {
+        atomic_fetch_sub_explicit(pooled_on(gone->card->handle), gone->size, memory_order_relaxed);
+        carpool_buffer_close(gone->buffer);
+    } else if (gone) {
+        lane_refund(gone->card->lane, gone->size);
+    }
+    free(gone);
+}
+
+/* The call's first argument is where its result goes. */
+static cu_result allocate(const intercepted *call, uint64_t size, bool may_swap) {
+    cu_stream stream = stream_of(call);
+    const context *context = size && call->words[0] ? context_of(stream) : NULL;
+    allocation *fresh = context ? malloc(sizeof *fresh) : NULL;
+    if (!fresh)
+        return pass_on(call);
+    bool is_ordered = call->hook->stream >= 0;
+    *fresh = (allocation){
+        .context = is_ordered ? NULL : context->handle, .card = context->card, .size = size};
+    int status = may_swap && swap_is_on() && !(is_ordered && is_capturing(stream))
+                     ? swap_allocate(context->card, size, &fresh->buffer)
+                     : -ENOTSUP;
+    if (status == -ENOMEM || (status < 0 && !lane_charge(context->card->lane, size))) {
+        free(fresh);
+        return CUDA_NO_MEMORY;
+    }
+    cu_result result = fresh->buffer ? 0 : pass_on(call);
+    if (fresh->buffer) {
+        *ARGUMENT(call, 0, void *) = carpool_buffer_address(fresh->buffer);
+        atomic_fetch_add_explicit(pooled_on(context->card->handle), size, memory_order_relaxed);
+        if (call->id == HOOK_cuMemAllocPitch_v2)
+            *ARGUMENT(call, 1, size_t) = round_up(call->words[2], ROW_ALIGNMENT);
+    }
+    const void *handle = result ? NULL : *ARGUMENT(call, 0, void *);
+    allocation_free(registry_release(&allocations, handle)); /* one that a graph has freed */
+    if (result || (!registry_add(&allocations, &fresh->key, handle) && !fresh->buffer))
+        allocation_free(fresh);
+    return result; // NOLINT(clang-analyzer-unix.Malloc): the registry has it
+}
+
+static uint64_t product(uint64_t a, uint64_t b) {
+    return __builtin_mul_overflow(a, b, &a) ? UINT64_MAX : a;
+}
+
+cu_result handle_allocate(const intercepted *call) {
+    return allocate(call, call->words[1], true);
+}
+
+cu_result handle_allocate_managed(const intercepted *call) {
+    return allocate(call, call->words[1], false);
+}
+
+cu_result handle_allocate_rows(const intercepted *call) {
+    return allocate(
+        call, call->words[1] ? product(round_up(call->words[2], ROW_ALIGNMENT), call->words[3]) : 0,
+        true);
+}
+
+/* The driver does not say how large an array is, so this leaves out its padding. */
+cu_result handle_create_array(const intercepted *call) {
+    if (!call->words[1])
+        return pass_on(call);
+    const cu_flat_array *flat = ARGUMENT(call, 1, cu_flat_array);
+    cu_array array = call->id == HOOK_cuArrayCreate_v2
+                         ? (cu_array){flat->width, flat->height, 1, flat->format, flat->channels, 0}
+                         : *ARGUMENT(call, 1, cu_array);
+    unsigned format = array.format;
+    uint64_t width = format == CUDA_UNSIGNED_8 || format == CUDA_SIGNED_8 ? 1
+                     : format == CUDA_UNSIGNED_16 || format == CUDA_SIGNED_16 || format == CUDA_HALF
+                         ? 2
+                         : 4;
+    uint64_t size = product(product(array.width, MAX(array.height, 1)),
+                            product(MAX(array.depth, 1), width * array.channels));
+    if (call->id == HOOK_cuMipmappedArrayCreate)
+        size = product(size / 3 + 1, 4);
+    return allocate(call, array.flags & CUDA_ARRAY_UNBACKED ? 0 : size, false);
+}
+
+/* Pool memory is freed at once, so the work that may use it must end first. A graph that would free
+ * it cannot, and it stays. */
+cu_result handle_free(const intercepted *call) {
+    allocation *known = registry_release(&allocations, ARGUMENT(call, 0, void));
+    bool is_ordered = call->hook->stream >= 0;
+    if (known && known->buffer && is_ordered && is_capturing(stream_of(call)))
+        return registry_add(&allocations, &known->key, ARGUMENT(call, 0, void)) ? 0
+                                                                                : CUDA_NO_MEMORY;
+    cu_result result = !known || !known->buffer ? pass_on(call)
+                       : is_ordered             ? api.cuStreamSynchronize(stream_of(call))
+                                                : api.cuCtxSynchronize();
+    if (result && known && !known->buffer)
+        registry_add(&allocations, &known->key, ARGUMENT(call, 0, void));
+    else
+        allocation_free(known);
+    return result;
+}
+
+static bool is_in_context(const void *record, const void *context) {
+    return ((const allocation *)record)->context == context;
+}
+
+void allocations_forget(cu_context context) {
+    for (allocation *each; (each = registry_take(&allocations, is_in_context, context));)
+        allocation_free(each);
+}
+
+/* With --swap, the others make way, so all that the program has not taken itself is free. */
+static void shrink(int device, size_t *unused, size_t *total) {
+    allowance allowed = allowance_on(device);
+    *total = MIN(*total, allowed.limit);
+    if (swap_is_on() && allowed.pool) {
+        uint64_t own = READ(*pooled_on(device));
+        *total = MIN(*total, allowed.pool);
+        *unused = *total - MIN(own, *total);
+    }
+    *unused = MIN(MIN(*unused, *total), (uint64_t)MAX(allowed.left, 0));
+}
+
+cu_result handle_total_memory(const intercepted *call) {
+    cu_result result = pass_on(call);
+    if (result == 0)
+        shrink((int)call->words[1], &(size_t){0}, ARGUMENT(call, 0, size_t));
+    return result;
+}
+
+cu_result handle_free_memory(const intercepted *call) {
+    size_t unused = 0, total = 0;
+    int device = 0;
+    cu_result result = call_driver(call->id, (word[HOOK_WORDS]){(word)&unused, (word)&total})
+                           ?: api.cuCtxGetDevice(&device);
+    if (result)
+        return result;
+    shrink(device, &unused, &total);
+    for (int i = 0; i < 2; i++)
+        if (call->words[i])
+            *ARGUMENT(call, i, size_t) = i ? total : unused;
+    return 0;
+}

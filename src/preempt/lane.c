@@ -1,0 +1,252 @@
+#include "base/fork.h"
+#include "base/settings.h"
+#include "base/socket.h"
+#include "base/text.h"
+#include "base/thread.h"
+#include "device/host.h"
+#include "preempt/lane_state.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+
+#define RETRY_INTERVAL (5 * HEARTBEAT) /* for a seat */
+
+static SLIST_HEAD(, lane) lanes;
+static job_settings settings;
+static bool inherited;
+
+static void read_settings(void) {
+    job_settings_parse(setting_get(SETTING_RUN), &settings);
+}
+
+const job_settings *run_settings(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, read_settings);
+    return &settings;
+}
+
+bool lanes_are_inherited(void) {
+    return inherited;
+}
+
+static void reset_in_child(void) {
+    inherited = true;
+    lane *each = NULL;
+    SLIST_FOREACH(each, &lanes, link) {
+        pthread_mutex_init(&each->lock, NULL);
+        each->board = NULL;
+        each->bell = -1;
+        lane_map_vacant_seat(each);
+    }
+}
+
+seat *lane_seat(const lane *lane) {
+    return lane->seat;
+}
+
+seat_mode lane_mode(const lane *lane) {
+    return READ(lane->seat->mode);
+}
+
+bool lane_is_open(const lane *lane) {
+    return READ(lane->seat->open);
+}
+
+void lane_await_change(lane *lane, bool was_open, instant deadline) {
+    /* Acquire, pairs with word_ring(). */
+    uint32_t seen = atomic_load_explicit(&lane->seat->rings, memory_order_acquire);
+    if (lane_is_open(lane) == was_open)
+        word_wait(&lane->seat->rings, seen, MIN(deadline, clock_now() + HEARTBEAT));
+}
+
+void lane_ring(lane *lane) {
+    int code = errno;
+    if (lane->bell >= 0)
+        socket_send(lane->bell, "", 1, NULL); /* if it is full, it has been rung */
+    errno = code;
+}
+
+void lane_publish(lane *lane) {
+    seat *seat = lane->seat;
+    WRITE(seat->beats, READ(seat->beats) + 1);
+    WRITE(seat->busy, lane->busy);
+    WRITE(seat->running, lane->running);
+    WRITE(seat->time, lane->time);
+    WRITE(seat->preemptions, lane->preemptions);
+    atomic_store_explicit(&seat->allocated, lane->allocated, memory_order_seq_cst);
+    if (READ(seat->level) != lane->level) {
+        memcpy(seat->reason, lane->reason, sizeof seat->reason);
+        WRITE(seat->level, lane->level);
+    }
+}
+
+/* The daemon, which is rung next, decides the same or puts it right. */
+static void hold_those_outranked(const lane *lane) {
+    if (!lane->board || !lane_is_open(lane) || lane_mode(lane) == SEAT_ALONE)
+        return;
+    uint32_t count = READ(lane->board->seats);
+    for (uint32_t i = 0; i < MIN(count, BOARD_SEATS); i++) {
+        seat *other = board_seat(lane->board, host_page_size(), i);
+        if (READ(other->mode) == SEAT_GATED && READ(other->priority) < READ(lane->seat->priority))
+            WRITE(other->open, false);
+    }
+}
+
+/* These four are called under the lock. */
+
+static void remind(lane *lane, instant at) {
+    lane->reminder = MIN(lane->reminder, at);
+    if (at < lane->wakes_at) {
+        lane->wakes_at = 0;
+        word_ring(&lane->seat->rings);
+    }
+}
+
+static void count_time(lane *lane, instant now) {
+    if (lane->running && now > lane->counted_at)
+        lane->time += (uint64_t)(now - lane->counted_at);
+    lane->counted_at = MAX(lane->counted_at, now);
+}
+
+static void follow_work(lane *lane) {
+    bool works = lane->arrivals || lane->running || lane->held;
+    if (works) {
+        lane->idle_at = NEVER;
+    } else if (lane->busy && lane->idle_at == NEVER) {
+        lane->idle_at = clock_now() + LINGER;
+        remind(lane, lane->idle_at);
+    }
+    if (works && !lane->busy) {
+        lane->busy = true;
+        lane_publish(lane);
+        hold_those_outranked(lane);
+        lane_ring(lane);
+    }
+}
+
+static void end_linger(lane *lane, instant now) {
+    bool ends = now >= lane->idle_at;
+    if (ends) {
+        lane->busy = false;
+        lane->idle_at = NEVER;
+    }
+    count_time(lane, now);
+    lane_publish(lane);
+    if (ends)
+        lane_ring(lane);
+}
+
+static void count_arrival(lane *lane, int change) {
+    pthread_mutex_lock(&lane->lock);
+    lane->arrivals += change;
+    follow_work(lane);
+    pthread_mutex_unlock(&lane->lock);
+}
+
+void lane_arrive(lane *lane) {
+    count_arrival(lane, 1);
+}
+
+void lane_depart(lane *lane) {
+    count_arrival(lane, -1);
+}
+
+void lane_report(lane *lane, bool running, bool held) {
+    pthread_mutex_lock(&lane->lock);
+    if (running != lane->running || held != lane->held) {
+        bool has_left = lane->running && !running && !lane_is_open(lane);
+        count_time(lane, clock_now());
+        lane->preemptions += held && !lane->held;
+        lane->running = running;
+        lane->held = held;
+        lane_publish(lane);
+        follow_work(lane);
+        if (has_left)
+            lane_ring(lane);
+    }
+    pthread_mutex_unlock(&lane->lock);
+}
+
+void lane_remind(lane *lane, instant at) {
+    pthread_mutex_lock(&lane->lock);
+    remind(lane, at);
+    pthread_mutex_unlock(&lane->lock);
+}
+
+void lane_fall_back(lane *lane, preempt_level level, const char *format, ...) {
+    pthread_mutex_lock(&lane->lock);
+    if (level < lane->level) {
+        va_list arguments;
+        va_start(arguments, format);
+        vsnprintf(lane->reason, sizeof lane->reason, format, arguments);
+        va_end(arguments);
+        lane->level = level;
+        lane_publish(lane);
+    }
+    pthread_mutex_unlock(&lane->lock);
+}
+
+static void *serve(void *context) {
+    lane *lane = context;
+    prctl(PR_SET_TIMERSLACK, 1);
+    for (instant beat_at = 0, retry_at = clock_now() + RETRY_INTERVAL;;) {
+        instant now = clock_now();
+        if (now >= beat_at) {
+            if (lane_check_daemon(lane, now) && now >= retry_at) {
+                lane->tend(lane->context); /* what was held must not wait for this */
+                lane_take_seat(lane, false);
+                retry_at = clock_now() + RETRY_INTERVAL;
+            }
+            beat_at = now + HEARTBEAT;
+        }
+        pthread_mutex_lock(&lane->lock);
+        lane->wakes_at = 0;
+        lane->reminder = NEVER;
+        pthread_mutex_unlock(&lane->lock);
+        /* Acquire, pairs with word_ring(). */
+        uint32_t seen = atomic_load_explicit(&lane->seat->rings, memory_order_acquire);
+        instant next = lane->tend(lane->context);
+        pthread_mutex_lock(&lane->lock);
+        end_linger(lane, clock_now());
+        next = lane->wakes_at = MIN(MIN(next, beat_at), MIN(lane->reminder, lane->idle_at));
+        pthread_mutex_unlock(&lane->lock);
+        word_wait(&lane->seat->rings, seen, next);
+    }
+    return NULL;
+}
+
+lane *lane_create(const char *uuid, uint64_t device_size, preempt_level level, lane_tender *tend,
+                  void *context) {
+    lane *fresh = malloc(sizeof *fresh);
+    if (!fresh)
+        return NULL;
+    *fresh = (lane){.device_size = device_size,
+                    .tend = tend,
+                    .context = context,
+                    .lock = PTHREAD_MUTEX_INITIALIZER,
+                    .bell = -1,
+                    .idle_at = NEVER,
+                    .reminder = NEVER,
+                    .level = level,
+                    .allowance = {UINT64_MAX, INT64_MAX, 0}};
+    text_copy(fresh->uuid, sizeof fresh->uuid, uuid);
+    if (lane_map_vacant_seat(fresh) < 0) {
+        free(fresh);
+        return NULL;
+    }
+    fork_lock();
+    fork_on_child(reset_in_child);
+    SLIST_INSERT_HEAD(&lanes, fresh, link);
+    fork_unlock();
+    lane_take_seat(fresh, true);
+    pthread_t thread;
+    if (thread_start(&thread, "carpool-lane", serve, fresh) != 0) {
+        lane_map_vacant_seat(fresh);
+        return NULL;
+    }
+    pthread_detach(thread);
+    return fresh;
+}

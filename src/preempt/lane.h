@@ -1,0 +1,58 @@
+/* An intercepted process's side of one device: it says when it has work, and learns when it may
+ * submit. A lane and its thread last as long as the process. Without a daemon, it is open.
+ *
+ * Any thread may call these, from a driver's callback too: the lane's lock is the innermost. */
+#pragma once
+
+#include "base/error.h"
+#include "protocol/job_settings.h"
+
+/* A process that has run out of work counts as busy for this long, so that others do not get in
+ * between two of its commands. */
+#define LINGER (300 * MICROSECOND)
+
+typedef struct lane lane;
+
+/* Runs on the lane's thread whenever that wakes, and gives when it next needs to. */
+typedef instant lane_tender(void *context);
+
+/* What 'carpool run' was given. */
+const job_settings *run_settings(void);
+
+/* True in the child of a process that had a lane. No driver works there, and the locks may be
+ * taken, so every call is passed on untouched. */
+bool lanes_are_inherited(void);
+
+/* Waits for the daemon for about a second. NULL if memory or threads have run out. */
+lane *lane_create(const char *uuid, uint64_t device_size, preempt_level level, lane_tender *tend,
+                  void *context);
+
+/* Its address never changes, and it begins a page. */
+seat *lane_seat(const lane *lane);
+seat_mode lane_mode(const lane *lane);
+bool lane_is_open(const lane *lane);
+
+/* Returns when the lane opens or closes, at the deadline, or early. */
+void lane_await_change(lane *lane, bool was_open, instant deadline);
+
+/* These bracket a call that may submit work. Report that work before departing. */
+void lane_arrive(lane *lane);
+void lane_depart(lane *lane);
+
+/* Whether work is on the device, and whether some is waiting for the lane to open. */
+void lane_report(lane *lane, bool running, bool held);
+
+/* Has the tender run by then. */
+void lane_remind(lane *lane, instant at);
+
+/* Records that a kernel could only be given this level. The coarsest is kept. */
+void lane_fall_back(lane *lane, preempt_level level, const char *format, ...) PRINTF_LIKE(3);
+
+/* Memory from the vendor's allocator. Charging is false, and undone, if a quota refuses. The first
+ * and the last may wait for the daemon, so they are not for callbacks. */
+bool lane_charge(lane *lane, uint64_t bytes);
+void lane_refund(lane *lane, uint64_t bytes);
+allowance lane_allowance(lane *lane, bool even_without_quota);
+
+/* For a program that only asks how large a device is, and so must not become anyone's rival. */
+allowance allowance_without_lane(const char *uuid, uint64_t device_size);

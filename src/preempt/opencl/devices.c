@@ -1,0 +1,118 @@
+/* Devices: who they are to the daemon, and how large they look under a quota. */
+#include "device/device.h"
+#include "device/opencl.h"
+#include "preempt/opencl/queue.h"
+
+#include <stdlib.h>
+
+#define MAX_LISTED 64
+#define NVIDIA 0x10de
+
+static registry stations = REGISTRY;
+
+static void identify(cl_device_id device, char text[DEVICE_NAME_CAPACITY]) {
+    uint8_t uuid[16];
+    if (PROPERTY(clGetDeviceInfo, device, CL_DEVICE_VENDOR_ID, cl_uint) == NVIDIA &&
+        next.clGetDeviceInfo(device, CL_DEVICE_UUID_KHR, sizeof uuid, uuid, NULL) == CL_SUCCESS) {
+        device_spell_uuid("cuda", uuid, text); /* so that it meets the CUDA programs there */
+        return;
+    }
+    cl_platform_id platform = PROPERTY(clGetDeviceInfo, device, CL_DEVICE_PLATFORM, cl_platform_id);
+    cl_device_id devices[MAX_LISTED];
+    cl_uint count = 0, place = 0;
+    next.clGetDeviceIDs(platform, CL_DEVICE_TYPE_ALL, MAX_LISTED, devices, &count);
+    while (place < MIN(count, MAX_LISTED) && devices[place] != device)
+        place++;
+    char platform_name[256] = "", name[256] = "";
+    next.clGetPlatformInfo(platform, CL_PLATFORM_NAME, sizeof platform_name, platform_name, NULL);
+    next.clGetDeviceInfo(device, CL_DEVICE_NAME, sizeof name, name, NULL);
+    opencl_uuid(platform_name, name, place, uuid);
+    device_spell_uuid("opencl", uuid, text);
+}
+
+static instant tend(void *station) {
+    instant again = queues_mark_unseen(station);
+    pump(station);
+    return again;
+}
+
+/* The lane's thread starts before this returns, and finds no queue until it has. */
+static station *station_create(cl_device_id device) {
+    station *fresh = malloc(sizeof *fresh);
+    if (!fresh)
+        return NULL;
+    *fresh = (station){
+        .is_processor =
+            PROPERTY(clGetDeviceInfo, device, CL_DEVICE_TYPE, cl_device_type) & CL_DEVICE_TYPE_CPU,
+        .is_unified = PROPERTY(clGetDeviceInfo, device, CL_DEVICE_HOST_UNIFIED_MEMORY, cl_bool),
+        .requests = 1,
+        .lock = PTHREAD_MUTEX_INITIALIZER};
+    char uuid[DEVICE_NAME_CAPACITY];
+    identify(device, uuid);
+    fresh->lane =
+        lane_create(uuid, PROPERTY(clGetDeviceInfo, device, CL_DEVICE_GLOBAL_MEM_SIZE, cl_ulong),
+                    asked_level, tend, fresh);
+    if (!fresh->lane) {
+        free(fresh);
+        return NULL;
+    }
+    atomic_store_explicit(&fresh->requests, 0, memory_order_release); /* see pump() */
+    if (!fresh->is_processor)
+        lane_fall_back(fresh->lane, LEVEL_SLICE,
+                       "only on a processor can a running OpenCL kernel see a request to stop");
+    return registry_add(&stations, &fresh->key, device) ? fresh : NULL;
+}
+
+static cl_device_id whole_of(cl_device_id device) {
+    for (cl_device_id parent;
+         (parent = PROPERTY(clGetDeviceInfo, device, CL_DEVICE_PARENT_DEVICE, cl_device_id));)
+        device = parent;
+    return device;
+}
+
+station *station_of(cl_device_id device) {
+    static pthread_mutex_t making = PTHREAD_MUTEX_INITIALIZER;
+    device = whole_of(device);
+    station *found = registry_find(&stations, device);
+    if (found || lanes_are_inherited())
+        return found;
+    pthread_mutex_lock(&making);
+    found = registry_find(&stations, device) ?: station_create(device);
+    pthread_mutex_unlock(&making);
+    return found;
+}
+
+size_t stations_of(cl_context context, station **found, size_t capacity) {
+    cl_device_id devices[MAX_LISTED];
+    size_t size = 0, count = 0;
+    if (next.clGetContextInfo(context, CL_CONTEXT_DEVICES, sizeof devices, devices, &size))
+        return 0;
+    for (size_t i = 0; i < size / sizeof(cl_device_id) && count < capacity; i++) {
+        size_t known = 0;
+        found[count] = station_of(devices[i]);
+        while (found[known] != found[count])
+            known++;
+        count += found[count] && known == count;
+    }
+    return count;
+}
+
+static cl_int CL_API_CALL get_device_info(cl_device_id device, cl_device_info name, size_t capacity,
+                                          void *value, size_t *size) {
+    cl_int result = next.clGetDeviceInfo(device, name, capacity, value, size);
+    if (result || !value ||
+        (name != CL_DEVICE_GLOBAL_MEM_SIZE && name != CL_DEVICE_MAX_MEM_ALLOC_SIZE))
+        return result;
+    const station *known = registry_find(&stations, device = whole_of(device));
+    char uuid[DEVICE_NAME_CAPACITY];
+    identify(device, uuid);
+    cl_ulong whole = PROPERTY(clGetDeviceInfo, device, CL_DEVICE_GLOBAL_MEM_SIZE, cl_ulong);
+    uint64_t limit =
+        (known ? lane_allowance(known->lane, false) : allowance_without_lane(uuid, whole)).limit;
+    *(cl_ulong *)value = MIN(*(cl_ulong *)value, limit);
+    return CL_SUCCESS;
+}
+
+void hook_devices(cl_icd_dispatch *table) {
+    table->clGetDeviceInfo = get_device_info;
+}

@@ -1,0 +1,69 @@
+/* The OpenCL layer. The program's handles are the driver's own; records hang beside them. Whatever
+ * has no record, or cannot get one, is passed on untouched. */
+#pragma once
+
+#define CL_TARGET_OPENCL_VERSION 300
+#define CL_USE_DEPRECATED_OPENCL_1_0_APIS
+#define CL_USE_DEPRECATED_OPENCL_1_1_APIS
+#define CL_USE_DEPRECATED_OPENCL_1_2_APIS
+#include <CL/cl_layer.h>
+
+#include "base/util.h"
+#include "preempt/lane.h"
+#include "preempt/registry.h"
+
+/* The next layer, or the driver. */
+extern cl_icd_dispatch next;
+
+/* The level that was asked for, and how long a piece of work should take. */
+extern preempt_level asked_level;
+extern instant slice_time;
+
+/* Each file puts its own functions in the table. */
+void hook_devices(cl_icd_dispatch *table);
+void hook_queues(cl_icd_dispatch *table);
+void hook_commands(cl_icd_dispatch *table);
+void hook_programs(cl_icd_dispatch *table);
+void hook_kernels(cl_icd_dispatch *table);
+void hook_launches(cl_icd_dispatch *table);
+void hook_events(cl_icd_dispatch *table);
+void hook_memory(cl_icd_dispatch *table);
+
+/* A property of a fixed size, or zeros. */
+#define PROPERTY(call, object, name, type)                                                         \
+    __extension__({                                                                                \
+        type value_ = (type)0;                                                                     \
+        next.call(object, name, sizeof(type), &value_, NULL);                                      \
+        value_;                                                                                    \
+    })
+
+/* A whole device; its sub-devices share the record. It is never freed. */
+typedef struct station {
+    registered key;
+    lane *lane;
+    bool is_processor, is_unified;
+
+    /* See pump.c. */
+    _Atomic unsigned requests;
+    _Atomic(struct command *) inbox;
+    LIST_HEAD(, queue) queues; /* that have commands */
+
+    pthread_mutex_t lock;
+    LIST_HEAD(, queue) unseen; /* queues with commands that were passed on; under the lock */
+} station;
+
+/* Makes the record on first use. May give NULL. */
+station *station_of(cl_device_id device);
+
+/* Gives how many, of at most `capacity`. */
+size_t stations_of(cl_context context, station **stations, size_t capacity);
+
+/* memory.c: whether a kernel's argument is one of these. */
+bool is_memory_object(const void *value);
+bool is_sampler(const void *value);
+
+/* events.c. A marker stands for a launch that was cut, and answers as that would have. */
+void event_stand_in(cl_event marker, cl_event first_piece);
+/* Whether the program has user events that it has yet to set. */
+bool user_events_pending(void);
+cl_int event_status(cl_event event);

@@ -1,0 +1,186 @@
+/* Moves a device's commands along: retires those that have ended, opens gates, and issues the next
+ * piece of a launch. It asks the driver how things stand, so a callback only has to make it run,
+ * and one that never comes, as PoCL's after a failure, is made up for at the next heartbeat.
+ *
+ * It runs on whichever thread asks first, and nobody waits for it: a callback may come while the
+ * driver holds locks of its own. */
+#include "preempt/opencl/launch.h"
+
+#include <stdlib.h>
+
+#define LOOK_AHEAD 16 /* commands of a queue that are looked at while one runs */
+
+typedef struct pass {
+    station *station;
+    bool open, running, held;
+    instant now;
+} pass;
+
+static void CL_CALLBACK on_event(cl_event event, cl_int status, void *station) {
+    (void)event, (void)status;
+    pump(station);
+}
+
+void pump_hear_of(station *station, cl_event event) {
+    next.clSetEventCallback(event, CL_COMPLETE, on_event, station);
+}
+
+void pump_post(command *command) {
+    queue *queue = command->queue;
+    station *station = queue->station;
+    atomic_fetch_add_explicit(&queue->references, 1, memory_order_relaxed);
+    atomic_fetch_add_explicit(&queue->followed, 1, memory_order_relaxed);
+    pump_hear_of(station, command->event);
+    command->older = atomic_load_explicit(&station->inbox, memory_order_relaxed);
+    /* Release, pairs with the acquire in take_inbox(). */
+    while (!atomic_compare_exchange_weak_explicit(&station->inbox, &command->older, command,
+                                                  memory_order_release, memory_order_relaxed))
+        continue;
+}
+
+static void take_inbox(station *station) {
+    command *each = atomic_exchange_explicit(&station->inbox, NULL, memory_order_acquire),
+            *oldest = NULL;
+    for (command *older = NULL; each; oldest = each, each = older) {
+        older = each->older;
+        each->older = oldest;
+    }
+    for (each = oldest; each; each = each->older) {
+        if (TAILQ_EMPTY(&each->queue->commands))
+            LIST_INSERT_HEAD(&station->queues, each->queue, link);
+        TAILQ_INSERT_TAIL(&each->queue->commands, each, link);
+    }
+}
+
+static void open_gate(command *command) {
+    if (!command->gate)
+        return;
+    next.clSetUserEventStatus(command->gate, CL_COMPLETE);
+    next.clReleaseEvent(command->gate);
+    command->gate = NULL;
+}
+
+/* The gate goes before the event: PoCL keeps no reference to what waits for a user event. */
+void command_free(command *command) {
+    open_gate(command);
+    if (command->launch)
+        launch_end(command->launch);
+    if (command->event)
+        next.clReleaseEvent(command->event);
+    while (command->wait_count)
+        next.clReleaseEvent(command->waits[--command->wait_count]);
+    routine_drop(command->routine);
+    free(command);
+}
+
+static bool waits_have_ended(command *command, station *station) {
+    for (; command->wait_count; command->hears_of_wait = false) {
+        cl_event last = command->waits[command->wait_count - 1];
+        if (event_status(last) > CL_COMPLETE) {
+            if (!command->hears_of_wait)
+                pump_hear_of(station, last);
+            command->hears_of_wait = true;
+            return false;
+        }
+        next.clReleaseEvent(last);
+        command->wait_count--;
+    }
+    return true;
+}
+
+static bool has_ended(command *command, const pass *pass) {
+    cl_int status = command->event ? event_status(command->event) : CL_QUEUED;
+    if (status > CL_COMPLETE)
+        return false;
+    instant took = command->began ? pass->now - command->began : 0;
+    if (command->launch && launch_goes_on(command->launch, status, took)) {
+        next.clReleaseEvent(command->event);
+        command->event = NULL;
+        command->began = 0;
+        return false;
+    }
+    took = command->launch ? launch_time(command->launch) : took;
+    if (command->routine && status == CL_COMPLETE)
+        routine_record(command->routine, command->items, command->scalars, took, !command->launch);
+    return true;
+}
+
+/* For work that is ready. False if it has failed to start. */
+static bool start(command *command, pass *pass) {
+    if (command->event) {
+        open_gate(command);
+        return true;
+    }
+    command->event = launch_issue(command->launch);
+    if (command->event)
+        pump_hear_of(pass->station, command->event);
+    return command->event;
+}
+
+static void retire(command *command) {
+    queue *queue = command->queue;
+    TAILQ_REMOVE(&queue->commands, command, link);
+    atomic_fetch_sub_explicit(&queue->followed, 1, memory_order_relaxed);
+    command_free(command);
+    queue_drop(queue);
+}
+
+/* About a slice of work is let through at a time; in an out-of-order queue, at least two commands.
+ */
+static void pump_queue(queue *queue, pass *pass) {
+    instant load = 0;
+    unsigned in_flight = 0, seen = 0;
+    for (command *each = TAILQ_FIRST(&queue->commands), *following; each; each = following) {
+        following = TAILQ_NEXT(each, link);
+        bool behind = queue->in_order && in_flight;
+        if (!behind && has_ended(each, pass)) {
+            retire(each);
+            continue;
+        }
+        bool ready = waits_have_ended(each, pass->station);
+        bool waits = each->gate || !each->event;
+        if (ready && waits && pass->open && !start(each, pass)) {
+            retire(each);
+            continue;
+        }
+        pass->held |= ready && waits && !pass->open;
+        bool runs = ready && (!waits || pass->open) &&
+                    (each->kind == COMMAND_WORK || each->kind == COMMAND_UNSEEN);
+        if (runs) {
+            each->began = each->began || behind ? each->began : pass->now;
+            load += each->launch ? slice_time : MIN(each->expected, slice_time);
+            in_flight += queue->in_order || each->kind == COMMAND_WORK;
+            pass->running = true;
+        }
+        bool full = load >= slice_time && (queue->in_order || in_flight >= 2);
+        if (full || each->kind == COMMAND_BARRIER || (queue->in_order && !runs) ||
+            (++seen >= LOOK_AHEAD && (in_flight || pass->held)))
+            break;
+    }
+}
+
+static void run_pass(station *station) {
+    take_inbox(station);
+    pass pass = {.station = station, .open = lane_is_open(station->lane), .now = clock_now()};
+    queue *each = NULL, *following = NULL;
+    LIST_FOREACH_SAFE(each, &station->queues, link, following) {
+        atomic_fetch_add_explicit(&each->references, 1, memory_order_relaxed);
+        pump_queue(each, &pass);
+        if (TAILQ_EMPTY(&each->commands))
+            LIST_REMOVE(each, link);
+        queue_drop(each);
+    }
+    lane_report(station->lane, pass.running, pass.held);
+}
+
+/* Whoever raises the count from 0 runs until it has answered every request. Acquire and release
+ * hand the pump's state from one such thread to the next. */
+void pump(station *station) {
+    if (atomic_fetch_add_explicit(&station->requests, 1, memory_order_acq_rel))
+        return;
+    for (unsigned answered = 1; answered;) {
+        run_pass(station);
+        answered = atomic_fetch_sub_explicit(&station->requests, answered, memory_order_acq_rel) -
+                   answered;
+    }
+}

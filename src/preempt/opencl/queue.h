@@ -1,0 +1,101 @@
+/* Queues, and the commands that are followed through them.
+ *
+ * Every command goes to the driver at once, in the program's order. One that may have to wait gets
+ * a user event, its gate, added to its wait list. The pump opens that when the command is otherwise
+ * ready and the lane is open. While the job has no rival, most commands are only passed on. */
+#pragma once
+
+#include "preempt/opencl/layer.h"
+
+#define FEW_WAITS 8
+
+typedef enum command_kind {
+    COMMAND_WORK,
+    COMMAND_MARKER,
+    COMMAND_BARRIER,
+    COMMAND_UNSEEN, /* a marker of ours, behind commands that were passed on */
+} command_kind;
+
+/* Once it is in the inbox, it is the pump's. */
+typedef struct command {
+    struct command *older; /* in the inbox */
+    TAILQ_ENTRY(command) link;
+    struct queue *queue;
+    command_kind kind;
+    cl_event event; /* NULL between the pieces of a launch */
+    cl_event gate;  /* NULL once it is open */
+    cl_event *waits;
+    cl_uint wait_count; /* of those that may not have ended */
+    bool hears_of_wait; /* the last of them has our callback */
+    instant expected;   /* its time on the device; NEVER if that is not known */
+    instant began;
+    struct routine *routine; /* of a kernel, with a reference */
+    uint64_t items, scalars; /* see routine_record() */
+    struct launch *launch;   /* if it is cut */
+} command;
+
+typedef struct queue {
+    registered key;
+    _Atomic unsigned references; /* the registry's, the unseen list's, and each command's */
+    station *station;
+    cl_command_queue handle;
+    cl_context context;
+    cl_device_id device;
+    bool in_order;
+    bool shares_context; /* with other devices */
+
+    /* Held across a call that does not block, so that the pump's order is the driver's. */
+    pthread_mutex_t lock;
+    bool closed;
+    bool has_unseen; /* commands that no marker follows yet */
+    bool listed;     /* among the station's unseen, which makes the lane busy */
+    instant marked_at;
+    unsigned passing;       /* calls that are being passed on */
+    cl_command_queue spare; /* for the later pieces of launches */
+    LIST_ENTRY(queue) unseen_link;
+    _Atomic unsigned followed; /* commands; relaxed */
+
+    /* The pump's. */
+    TAILQ_HEAD(, command) commands;
+    LIST_ENTRY(queue) link;
+} queue;
+
+/* queues.c */
+queue *queue_of(cl_command_queue handle);
+void queue_drop(queue *queue);
+/* Under the queue's lock. The first notes a command that was passed on. */
+void queue_note_unseen(queue *queue);
+void queue_mark_unseen(queue *queue);
+/* For the lane's thread. Gives when to call it again. */
+instant queues_mark_unseen(station *station);
+
+/* pump.c. Posting takes over the command, whose event is set. */
+void pump_post(command *command);
+void pump(station *station);
+void pump_hear_of(station *station, cl_event event);
+void command_free(command *command);
+
+/* submission.c: one enqueuing call. Between begin and end, give the driver `count`, `waits`,
+ * `event` and `blocking` from here. */
+typedef struct submission {
+    cl_uint count;
+    const cl_event *waits;
+    cl_event *event;
+    cl_bool blocking;
+
+    queue *queue;     /* NULL if it is unknown */
+    command *command; /* NULL if it is only passed on */
+    cl_event *their_event;
+    bool must_wait;
+    cl_int failure; /* of a call that has enqueued something all the same */
+    cl_event few[FEW_WAITS], *many;
+} submission;
+
+typedef enum attention {
+    ATTEND_IF_RIVALS,
+    ATTEND_GATED, /* even without rivals, since one may come while it is queued */
+    ATTEND_CUT,   /* it is to be cut, so the first piece needs a gate whatever the lane's state */
+} attention;
+
+void submission_begin(submission *job, queue *queue, command_kind kind, attention attention);
+cl_int submission_end(submission *job, cl_int result);

@@ -1,0 +1,148 @@
+/* The records of queues; and keeping the lane busy while commands that were passed on may run. */
+#include "preempt/opencl/queue.h"
+
+#include <stdlib.h>
+
+/* Between our markers in a queue, which is also how exactly a lone job's time is known. */
+#define MARK_INTERVAL (2 * MILLISECOND)
+
+static registry queues = REGISTRY;
+
+queue *queue_of(cl_command_queue handle) {
+    return registry_find(&queues, handle);
+}
+
+void queue_drop(queue *queue) {
+    /* Acquire and release, so that the last sees what the others did. */
+    if (atomic_fetch_sub_explicit(&queue->references, 1, memory_order_acq_rel) != 1)
+        return;
+    if (queue->spare)
+        next.clReleaseCommandQueue(queue->spare);
+    free(queue);
+}
+
+void queue_note_unseen(queue *queue) {
+    queue->has_unseen = true;
+    if (queue->listed)
+        return;
+    station *station = queue->station;
+    queue->listed = true;
+    atomic_fetch_add_explicit(&queue->references, 1, memory_order_relaxed);
+    lane_arrive(station->lane);
+    pthread_mutex_lock(&station->lock);
+    LIST_INSERT_HEAD(&station->unseen, queue, unseen_link);
+    pthread_mutex_unlock(&station->lock);
+    lane_remind(station->lane, queue->marked_at + MARK_INTERVAL);
+}
+
+void queue_mark_unseen(queue *queue) {
+    command *marker = queue->has_unseen && !queue->closed ? calloc(1, sizeof *marker) : NULL;
+    queue->has_unseen = false;
+    if (!marker)
+        return;
+    *marker = (command){.queue = queue, .kind = COMMAND_UNSEEN, .expected = NEVER};
+    queue->marked_at = clock_now();
+    if (next.clEnqueueMarker(queue->handle, &marker->event) != CL_SUCCESS) {
+        free(marker);
+        return;
+    }
+    next.clFlush(queue->handle);
+    pump_post(marker);
+}
+
+/* A queue stays listed until an interval has gone by with nothing new, or a stream of commands
+ * would wake this thread for each marker twice. */
+instant queues_mark_unseen(station *station) {
+    LIST_HEAD(, queue) taken = {0};
+    queue *each = NULL, *following = NULL;
+    pthread_mutex_lock(&station->lock);
+    while ((each = LIST_FIRST(&station->unseen))) {
+        LIST_REMOVE(each, unseen_link);
+        LIST_INSERT_HEAD(&taken, each, unseen_link);
+    }
+    pthread_mutex_unlock(&station->lock);
+    instant again = NEVER, now = clock_now();
+    LIST_FOREACH_SAFE(each, &taken, unseen_link, following) {
+        pthread_mutex_lock(&each->lock);
+        instant due = each->marked_at + MARK_INTERVAL;
+        bool stays = now < due || each->has_unseen;
+        if (now >= due)
+            queue_mark_unseen(each);
+        if ((each->listed = stays)) {
+            again = MIN(again, now < due ? due : now + MARK_INTERVAL);
+            pthread_mutex_lock(&station->lock);
+            LIST_INSERT_HEAD(&station->unseen, each, unseen_link);
+            pthread_mutex_unlock(&station->lock);
+        }
+        pthread_mutex_unlock(&each->lock);
+        if (!stays) {
+            lane_depart(station->lane);
+            queue_drop(each);
+        }
+    }
+    return again;
+}
+
+static cl_command_queue adopt(cl_command_queue handle) {
+    if (!handle)
+        return NULL;
+    cl_command_queue_properties properties =
+        PROPERTY(clGetCommandQueueInfo, handle, CL_QUEUE_PROPERTIES, cl_command_queue_properties);
+    cl_device_id device = PROPERTY(clGetCommandQueueInfo, handle, CL_QUEUE_DEVICE, cl_device_id);
+    cl_context context = PROPERTY(clGetCommandQueueInfo, handle, CL_QUEUE_CONTEXT, cl_context);
+    station *station = properties & CL_QUEUE_ON_DEVICE ? NULL : station_of(device);
+    queue *fresh = station ? malloc(sizeof *fresh) : NULL;
+    if (!fresh)
+        return handle;
+    *fresh = (queue){.references = 1,
+                     .station = station,
+                     .handle = handle,
+                     .context = context,
+                     .device = device,
+                     .in_order = !(properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE),
+                     .shares_context =
+                         PROPERTY(clGetContextInfo, context, CL_CONTEXT_NUM_DEVICES, cl_uint) > 1,
+                     .lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP};
+    TAILQ_INIT(&fresh->commands);
+    if (!registry_add(&queues, &fresh->key, handle))
+        free(fresh);
+    return handle; // NOLINT(clang-analyzer-unix.Malloc): the registry has it
+}
+
+static cl_command_queue CL_API_CALL create(cl_context context, cl_device_id device,
+                                           cl_command_queue_properties properties, cl_int *error) {
+    return adopt(next.clCreateCommandQueue(context, device, properties, error));
+}
+
+static cl_command_queue CL_API_CALL create_with_properties(cl_context context, cl_device_id device,
+                                                           const cl_queue_properties *properties,
+                                                           cl_int *error) {
+    return adopt(next.clCreateCommandQueueWithProperties(context, device, properties, error));
+}
+
+static cl_int CL_API_CALL retain(cl_command_queue handle) {
+    cl_int result = next.clRetainCommandQueue(handle);
+    if (result == CL_SUCCESS)
+        registry_retain(&queues, handle);
+    return result;
+}
+
+static cl_int CL_API_CALL release(cl_command_queue handle) {
+    queue *last = registry_release(&queues, handle);
+    if (last) {
+        pthread_mutex_lock(&last->lock);
+        queue_mark_unseen(last);
+        last->closed = true;
+        pthread_mutex_unlock(&last->lock);
+        pump(last->station);
+        queue_drop(last);
+    }
+    return next.clReleaseCommandQueue(handle);
+}
+
+void hook_queues(cl_icd_dispatch *table) {
+    table->clCreateCommandQueue = create;
+    table->clCreateCommandQueueWithProperties = create_with_properties;
+    table->clRetainCommandQueue = retain;
+    table->clReleaseCommandQueue = release;
+}

@@ -1,0 +1,77 @@
+#include "preempt/registry.h"
+
+#include "base/util.h"
+#include "preempt/lane.h"
+
+static bool lock_unless_empty(registry *registry) {
+    if (!atomic_load_explicit(&registry->count, memory_order_relaxed) || lanes_are_inherited())
+        return false;
+    pthread_mutex_lock(&registry->lock);
+    return true;
+}
+
+static void take_out(registry *registry, registered *record) {
+    tdelete(record, &registry->tree, compare_ids);
+    atomic_fetch_sub_explicit(&registry->count, 1, memory_order_relaxed);
+}
+
+bool registry_add(registry *registry, registered *record, const void *handle) {
+    if (lanes_are_inherited())
+        return false;
+    *record = (registered){(uintptr_t)handle, 1};
+    pthread_mutex_lock(&registry->lock);
+    registered **node = tsearch(record, &registry->tree, compare_ids);
+    bool added = node && *node == record;
+    atomic_fetch_add_explicit(&registry->count, added, memory_order_relaxed);
+    pthread_mutex_unlock(&registry->lock);
+    return added;
+}
+
+static void *adjust(registry *registry, const void *handle, int change) {
+    if (!lock_unless_empty(registry))
+        return NULL;
+    registered *found = tree_find(&registry->tree, &(uint64_t){(uintptr_t)handle}, compare_ids);
+    if (found && (found->references += change) == 0)
+        take_out(registry, found);
+    else if (change < 0)
+        found = NULL;
+    pthread_mutex_unlock(&registry->lock);
+    return found;
+}
+
+void *registry_find(registry *registry, const void *handle) {
+    return adjust(registry, handle, 0);
+}
+
+void *registry_retain(registry *registry, const void *handle) {
+    return adjust(registry, handle, 1);
+}
+
+void *registry_release(registry *registry, const void *handle) {
+    return adjust(registry, handle, -1);
+}
+
+typedef struct search {
+    bool (*matches)(const void *, const void *);
+    const void *context;
+    registered *found;
+} search;
+
+static void visit(const void *node, VISIT order, void *context) {
+    (void)order;
+    search *search = context;
+    if (!search->found && search->matches(*(registered *const *)node, search->context))
+        search->found = *(registered *const *)node;
+}
+
+void *registry_take(registry *registry, bool (*matches)(const void *record, const void *context),
+                    const void *context) {
+    search search = {matches, context, NULL};
+    if (!lock_unless_empty(registry))
+        return NULL;
+    twalk_r(registry->tree, visit, &search);
+    if (search.found)
+        take_out(registry, search.found);
+    pthread_mutex_unlock(&registry->lock);
+    return search.found;
+}

@@ -1,0 +1,242 @@
+#include "preempt/rewrite/ptx.h"
+
+#include "preempt/rewrite/tokens.h"
+
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define TOGETHER                                                                                   \
+    ".explicitcluster .reqnctapercluster .maxclusterrank .blocksareclusters %cluster* %ncluster* " \
+    "%is_explicit_cluster "                                                                        \
+    "barrier.cluster* clusterlaunchcontrol* griddepcontrol* %envreg* %gridid"
+
+/* Thread 0 decides for its block, and the barrier tells the others. There is no branch, so that all
+ * reach it together. A launch has few enough blocks for their numbers to fit in 32 bits. */
+static const char prologue[] =
+    "\n"
+    "\t{\n"
+    "\t.reg .pred %carpool_first, %carpool_due, %carpool_leaves, %carpool_goes;\n"
+    "\t.reg .b32 %carpool_a, %carpool_b, %carpool_c;\n"
+    "\t.reg .b64 %carpool_header, %carpool_mark;\n"
+    "\tmov.u32 %carpool_a, %tid.x;\n"
+    "\tmov.u32 %carpool_b, %tid.y;\n"
+    "\tmov.u32 %carpool_c, %tid.z;\n"
+    "\tor.b32 %carpool_a, %carpool_a, %carpool_b;\n"
+    "\tor.b32 %carpool_a, %carpool_a, %carpool_c;\n"
+    "\tsetp.eq.u32 %carpool_first, %carpool_a, 0;\n"
+    "\tmov.u32 %carpool_a, %ctaid.z;\n"
+    "\tmov.u32 %carpool_b, %nctaid.y;\n"
+    "\tmov.u32 %carpool_c, %ctaid.y;\n"
+    "\tmad.lo.u32 %carpool_a, %carpool_a, %carpool_b, %carpool_c;\n"
+    "\tmov.u32 %carpool_b, %nctaid.x;\n"
+    "\tmov.u32 %carpool_c, %ctaid.x;\n"
+    "\tmad.lo.u32 %carpool_a, %carpool_a, %carpool_b, %carpool_c;\n"
+    "\tld.param.u64 %carpool_header, [carpool_guard];\n"
+    "\tcvta.to.global.u64 %carpool_header, %carpool_header;\n"
+    "\tcvt.u64.u32 %carpool_mark, %carpool_a;\n"
+    "\tadd.u64 %carpool_mark, %carpool_mark, %carpool_header;\n"
+    "\tmov.u32 %carpool_a, 1;\n"
+    "\tmov.u32 %carpool_b, 0;\n"
+    "\tmov.u32 %carpool_c, 1;\n"
+    "\t@%carpool_first ld.global.u8 %carpool_a, [%carpool_mark+8];\n"
+    "\t@%carpool_first ld.volatile.global.u32 %carpool_b, [%carpool_header];\n"
+    "\tsetp.eq.u32 %carpool_due, %carpool_a, 0;\n"
+    "\tsetp.ne.and.u32 %carpool_leaves, %carpool_b, 0, %carpool_due;\n"
+    "\tsetp.eq.and.u32 %carpool_goes, %carpool_b, 0, %carpool_due;\n"
+    "\t@%carpool_leaves st.global.u32 [%carpool_header+4], %carpool_c;\n"
+    "\t@%carpool_goes st.global.u8 [%carpool_mark+8], %carpool_c;\n"
+    "\tbar.red.or.pred %carpool_goes, 0, %carpool_goes;\n"
+    "\t@!%carpool_goes ret;\n"
+    "\t}";
+
+/* A kernel, from its ".entry"; or a function. The parentheses may be NULL. */
+typedef struct body {
+    const token *start, *open, *close, *brace, *end;
+} body;
+
+typedef struct habits {
+    bool together, polls, loops, calls, launches, has_statics;
+} habits;
+
+static bool read_body(const token *start, body *found) {
+    *found = (body){.start = start};
+    const token *each = start + 1;
+    for (; each->length && !token_is(each, "{ ; .entry .func"); each++) {
+        if (token_is(each, ".pragma") && each[1].length && token_is(each + 2, ";"))
+            each += 2;
+        else if (token_is(each, "(") && !found->open)
+            found->open = each;
+        else if (token_is(each, ")") && found->open && !found->close)
+            found->close = each;
+    }
+    found->brace = each;
+    return token_is(each, "{") && !found->open == !found->close &&
+           (found->end = token_closing(each));
+}
+
+/* A compiler writes "atom" even where the old value is not wanted. */
+static bool is_named_again(const body *body, const token *name) {
+    const token *each = body->brace;
+    while (each < body->end && (each == name || !token_equals(each, name)))
+        each++;
+    return each < body->end || !name->is_word;
+}
+
+static bool could_poll(const body *body, const token *each) {
+    if (token_has(each, ".shared"))
+        return false;
+    if (token_is(each, "atom.*"))
+        return is_named_again(body, each + 1);
+    return token_is(each, "nanosleep* multimem.ld*") ||
+           (token_is(each, "ld.*") &&
+            (token_has(each, ".volatile") || token_has(each, ".acquire") ||
+             token_has(each, ".relaxed") || token_has(each, ".mmio") || token_has(each, ".cv") ||
+             token_has(each, ".cg")));
+}
+
+static bool goes_back(const body *body, const token *branch) {
+    const token *each = branch;
+    while (each > body->brace && !(*each[1].text == ':' && token_equals(each, branch + 1)))
+        each--;
+    return each > body->brace;
+}
+
+static habits examine(const body *body) {
+    habits found = {0};
+    for (const token *each = body->start; each < body->end; each++) {
+        if (!each->is_word)
+            continue;
+        found.together |= token_is(each, TOGETHER) || token_has(each, "shared::cluster");
+        found.polls = found.polls || could_poll(body, each);
+        found.calls |= token_is(each, "call call.*");
+        found.launches |= token_is(each, "cudaLaunchDevice* __cudaCDP* cudaCG* cudaGraph*");
+        found.has_statics |= each > body->brace && token_is(each, ".global .const");
+    }
+    for (const token *each = body->brace;
+         (found.polls || found.calls) && !found.loops && each < body->end; each++)
+        found.loops =
+            token_is(each, "brx*") || (token_is(each, "bra bra.*") && goes_back(body, each));
+    return found;
+}
+
+/* What the module's functions do counts for every kernel that calls any. */
+static const char *find_obstacle(const body *kernel, habits called) {
+    habits own = examine(kernel);
+    called = own.calls ? called : (habits){0};
+    if (own.together || called.together)
+        return "is cooperative, in clusters, or tied to another launch";
+    if ((own.polls || called.polls) && (own.loops || called.loops))
+        return "may wait for other blocks";
+    if (own.launches || called.launches)
+        return "launches other kernels";
+    return own.has_statics ? "declares global variables in its body" : NULL;
+}
+
+static void write_span(FILE *out, const char *from, const char *until) {
+    fwrite(from, 1, (size_t)(until - from), out);
+}
+
+static void write_twin(FILE *out, const body *body, const ptx_kernel *kernel) {
+    fprintf(out, "\n.visible .entry %s(", kernel->twin);
+    if (kernel->parameters)
+        write_span(out, body->open->text + 1, body->close->text);
+    fprintf(out, "%s.param .u64 carpool_guard)", kernel->parameters ? ", " : "");
+    const token *last = body->close ? body->close : body->start + 1;
+    write_span(out, last->text + last->length, body->brace->text + 1);
+    fputs(prologue, out);
+    write_span(out, body->brace->text + 1, body->end->text + 1);
+}
+
+static ptx_kernel *add_kernel(ptx_module *module, const body *body) {
+    const token *name = body->start + 1;
+    if (!(module->count & (module->count + 1))) {
+        ptx_kernel *grown = reallocarray(module->kernels, 2 * module->count + 1, sizeof *grown);
+        if (!grown)
+            return NULL;
+        module->kernels = grown;
+    }
+    ptx_kernel *fresh = &module->kernels[module->count++];
+    *fresh = (ptx_kernel){.name = strndup(name->text, name->length)};
+    if (!fresh->name || asprintf(&fresh->twin, "%s_carpool_guarded", fresh->name) < 0) {
+        fresh->twin = NULL;
+        return NULL;
+    }
+    for (const token *each = body->open; each < body->close; each++)
+        fresh->parameters += token_is(each, ".param .param.*");
+    return fresh;
+}
+
+/* Gives why none of the kernels can have a twin, or NULL. */
+static const char *examine_module(const tokens *all, habits *called) {
+    bool wide = false, plain = true;
+    for (const token *each = all->first; each < all->end; each++) {
+        body function;
+        wide |= token_is(each, ".address_size") && token_is(each + 1, "64");
+        plain &= !each->in_directive && !token_has(each, "carpool_guard");
+        if (token_is(each, ".func") && read_body(each, &function)) {
+            habits own = examine(&function);
+            called->together |= own.together;
+            called->polls |= own.polls;
+            called->loops |= own.loops;
+            called->launches |= own.launches;
+        }
+    }
+    return wide && plain ? NULL : "is not in plain 64-bit PTX";
+}
+
+static bool write_module(FILE *out, const char *source, const tokens *all, ptx_module *module) {
+    habits called = {0};
+    const char *obstacle = examine_module(all, &called);
+    for (const token *each = all->first; each < all->end; each++) {
+        body body;
+        if (!token_is(each, ".entry") || !each[1].is_word || !read_body(each, &body))
+            continue;
+        ptx_kernel *kernel = add_kernel(module, &body);
+        if (!kernel)
+            return false;
+        kernel->obstacle = obstacle ? obstacle : find_obstacle(&body, called);
+        write_span(out, source, body.end->text + 1);
+        if (!kernel->obstacle)
+            write_twin(out, &body, kernel);
+        source = body.end->text + 1;
+        each = body.end;
+    }
+    return fputs(source, out) >= 0 && !ferror(out);
+}
+
+static int compare_names(const void *left, const void *right) {
+    return strcmp(((const ptx_kernel *)left)->name, ((const ptx_kernel *)right)->name);
+}
+
+bool ptx_rewrite(const char *source, ptx_module *module) {
+    *module = (ptx_module){0};
+    tokens all;
+    size_t size = 0;
+    FILE *out =
+        tokens_read(source, LANGUAGE_PTX, &all) ? open_memstream(&module->text, &size) : NULL;
+    bool good = out && write_module(out, source, &all, module);
+    good &= out && fclose(out) == 0;
+    free(all.first);
+    if (!good)
+        ptx_free(module);
+    else if (module->count)
+        qsort(module->kernels, module->count, sizeof(ptx_kernel), compare_names);
+    return good;
+}
+
+const ptx_kernel *ptx_find(const ptx_module *module, const char *name) {
+    return module->count ? bsearch(&(ptx_kernel){.name = (char *)name}, module->kernels,
+                                   module->count, sizeof(ptx_kernel), compare_names)
+                         : NULL;
+}
+
+void ptx_free(ptx_module *module) {
+    for (size_t i = 0; i < module->count; i++) {
+        free(module->kernels[i].name);
+        free(module->kernels[i].twin);
+    }
+    free(module->kernels);
+    free(module->text);
+    *module = (ptx_module){0};
+}
