@@ -90,16 +90,16 @@ typedef unsigned entry_point(HOOK_PARAMETERS);
     PTSZ(X, cuMemPrefetchBatchAsync, , 13000, work, 7, -1)                                         \
     PTSZ(X, cuMemDiscardAndPrefetchBatchAsync, , 13000, work, 7, -1)                               \
     PTSZ(X, cuMemBatchDecompressAsync, , 12060, work, 4, -1)                                       \
-    PTSZ(X, cuStreamWaitValue32, , 8000, touch, -1, -1)                                            \
-    PTSZ(X, cuStreamWaitValue32, _v2, 11070, touch, -1, -1)                                        \
-    PTSZ(X, cuStreamWaitValue64, , 9000, touch, -1, -1)                                            \
-    PTSZ(X, cuStreamWaitValue64, _v2, 11070, touch, -1, -1)                                        \
-    PTSZ(X, cuStreamWriteValue32, , 8000, touch, -1, -1)                                           \
-    PTSZ(X, cuStreamWriteValue32, _v2, 11070, touch, -1, -1)                                       \
-    PTSZ(X, cuStreamWriteValue64, , 9000, touch, -1, -1)                                           \
-    PTSZ(X, cuStreamWriteValue64, _v2, 11070, touch, -1, -1)                                       \
-    PTSZ(X, cuStreamBatchMemOp, , 8000, touch, -1, -1)                                             \
-    PTSZ(X, cuStreamBatchMemOp, _v2, 11070, touch, -1, -1)                                         \
+    PTSZ(X, cuStreamWaitValue32, , 8000, touch, 0, -1)                                             \
+    PTSZ(X, cuStreamWaitValue32, _v2, 11070, touch, 0, -1)                                         \
+    PTSZ(X, cuStreamWaitValue64, , 9000, touch, 0, -1)                                             \
+    PTSZ(X, cuStreamWaitValue64, _v2, 11070, touch, 0, -1)                                         \
+    PTSZ(X, cuStreamWriteValue32, , 8000, touch, 0, -1)                                            \
+    PTSZ(X, cuStreamWriteValue32, _v2, 11070, touch, 0, -1)                                        \
+    PTSZ(X, cuStreamWriteValue64, , 9000, touch, 0, -1)                                            \
+    PTSZ(X, cuStreamWriteValue64, _v2, 11070, touch, 0, -1)                                        \
+    PTSZ(X, cuStreamBatchMemOp, , 8000, touch, 0, -1)                                              \
+    PTSZ(X, cuStreamBatchMemOp, _v2, 11070, touch, 0, -1)                                          \
     ONE(X, cuPointerGetAttribute, , 4000, touch, -1, -1)                                           \
     ONE(X, cuPointerGetAttributes, , 7000, touch, -1, -1)                                          \
     ONE(X, cuMemGetAddressRange, _v2, 3020, touch, -1, -1)                                         \
@@ -136,11 +136,13 @@ typedef unsigned entry_point(HOOK_PARAMETERS);
     ONE(X, cuMemMap, , 10020, map, -1, -1)                                                         \
     ONE(X, cuMemUnmap, , 10020, unmap, -1, -1)                                                     \
     ONE(X, cuCtxDestroy, , 2000, destroy_context, -1, -1)                                          \
+    ONE(X, cuCtxDetach, , 2000, destroy_context, -1, -1)                                           \
+    ONE(X, cuGreenCtxDestroy, , 12040, destroy_context, -1, -1)                                    \
     ONE(X, cuCtxDestroy, _v2, 4000, destroy_context, -1, -1)                                       \
     ONE(X, cuDevicePrimaryCtxRelease, , 7000, release_primary, -1, -1)                             \
     ONE(X, cuDevicePrimaryCtxRelease, _v2, 11000, release_primary, -1, -1)                         \
-    ONE(X, cuDevicePrimaryCtxReset, , 7000, release_primary, -1, -1)                               \
-    ONE(X, cuDevicePrimaryCtxReset, _v2, 11000, release_primary, -1, -1)                           \
+    ONE(X, cuDevicePrimaryCtxReset, , 7000, reset_primary, -1, -1)                                 \
+    ONE(X, cuDevicePrimaryCtxReset, _v2, 11000, reset_primary, -1, -1)                             \
     ONE(X, cuModuleLoad, , 2000, load, -1, -1)                                                     \
     ONE(X, cuModuleLoadData, , 2000, load, -1, -1)                                                 \
     ONE(X, cuModuleLoadDataEx, , 2010, load, -1, -1)                                               \

@@ -17,6 +17,7 @@
 static SLIST_HEAD(, lane) lanes;
 static job_settings settings;
 static bool inherited;
+static pthread_rwlock_t tending = PTHREAD_RWLOCK_INITIALIZER;
 
 static void read_settings(void) {
     job_settings_parse(setting_get(SETTING_RUN), &settings);
@@ -189,6 +190,20 @@ void lane_fall_back(lane *lane, preempt_level level, const char *format, ...) {
     pthread_mutex_unlock(&lane->lock);
 }
 
+void lanes_stop_tending(void) {
+    static atomic_flag stopped = ATOMIC_FLAG_INIT;
+    if (!inherited && !atomic_flag_test_and_set_explicit(&stopped, memory_order_relaxed))
+        pthread_rwlock_timedwrlock(&tending, &(struct timespec){.tv_sec = time(NULL) + 2});
+}
+
+static instant run_tender(const lane *lane) {
+    if (pthread_rwlock_tryrdlock(&tending))
+        return NEVER;
+    instant again = lane->tend(lane->context);
+    pthread_rwlock_unlock(&tending);
+    return again;
+}
+
 static void *serve(void *context) {
     lane *lane = context;
     prctl(PR_SET_TIMERSLACK, 1);
@@ -196,7 +211,7 @@ static void *serve(void *context) {
         instant now = clock_now();
         if (now >= beat_at) {
             if (lane_check_daemon(lane, now) && now >= retry_at) {
-                lane->tend(lane->context); /* what was held must not wait for this */
+                run_tender(lane); /* what was held must not wait for this */
                 lane_take_seat(lane, false);
                 retry_at = clock_now() + RETRY_INTERVAL;
             }
@@ -208,7 +223,7 @@ static void *serve(void *context) {
         pthread_mutex_unlock(&lane->lock);
         /* Acquire, pairs with word_ring(). */
         uint32_t seen = atomic_load_explicit(&lane->seat->rings, memory_order_acquire);
-        instant next = lane->tend(lane->context);
+        instant next = run_tender(lane);
         pthread_mutex_lock(&lane->lock);
         end_linger(lane, clock_now());
         next = lane->wakes_at = MIN(MIN(next, beat_at), MIN(lane->reminder, lane->idle_at));

@@ -23,6 +23,9 @@ const job_settings *run_settings(void);
  * taken, so every call is passed on untouched. */
 bool lanes_are_inherited(void);
 
+/* For good, since the driver is shutting down. It waits briefly for a tender that is running. */
+void lanes_stop_tending(void);
+
 /* Waits for the daemon for about a second. NULL if memory or threads have run out. */
 lane *lane_create(const char *uuid, uint64_t device_size, preempt_level level, lane_tender *tend,
                   void *context);

@@ -25,12 +25,18 @@ add_library(card STATIC card.c extents.c ordinary.c streams.c)
 set_target_properties(card PROPERTIES POSITION_INDEPENDENT_CODE ON C_VISIBILITY_PRESET hidden)
 
 function(add_double source name suffix)
-  add_library(double_${source} MODULE ${source}.c)
+  add_library(double_${source} MODULE ${source}.c ${ARGN})
   target_link_libraries(double_${source} PRIVATE card)
   set_target_properties(double_${source} PROPERTIES OUTPUT_NAME ${name} SUFFIX ${suffix}
                         LIBRARY_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR}/doubles)
 endfunction()
 
-add_double(cuda cuda .so.1)
+add_custom_command(OUTPUT entry_points.c DEPENDS entry_points.py
+                   COMMAND Python::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/entry_points.py
+                           ${cuda_headers} entry_points.c)
+set_source_files_properties(entry_points.c PROPERTIES COMPILE_OPTIONS "-O0;-fno-sanitize=all")
+add_double(cuda cuda .so.1 cuda_kernels.c cuda_lookup.c machine.c entry_points.c)
+target_include_directories(double_cuda PRIVATE .)
+target_link_options(double_cuda PRIVATE LINKER:-Bsymbolic LINKER:-soname,libcuda.so.1)
 add_double(hip amdhip64 .so)
 add_double(ascend ascendcl .so)

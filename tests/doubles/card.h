@@ -4,7 +4,8 @@
  *   and mapping have gone, in whichever process. It starts as rubbish.
  * - A device address is mapped to nothing, so a touch from the host is a segmentation fault.
  * - Work on a stream runs only when something waits for it.
- * - An event has happened at its third query, unless the file "stall" exists.
+ * - An event has happened at its third query, unless the file "stall" exists. Behind a kernel, each
+ *   query first runs a step of that.
  * - The cards can reach each other, unless $CARPOOL_DOUBLE_APART is set.
  * - A call that the vendors' documents forbid fails, and is written to the file "violations".
  * - The file "fuse" counts calls down, across processes, and the one that finds it at 1 fails. */
@@ -99,11 +100,16 @@ verdict card_stream_destroy(card_stream *stream);
 /* A NULL source stands for `value`. */
 verdict card_queue(card_stream *stream, void *to, const void *from, int value, uint64_t size);
 
+/* A kernel. `step` runs some of it, and gives whether there is more. */
+typedef bool card_task(card_stream *stream, void *context);
+void card_queue_task(card_stream *stream, card_task *step, void *context);
+
 typedef struct card_event card_event;
 
 verdict card_event_create(card_event **event);
 verdict card_event_record(card_event *event, card_stream *stream); /* NULL: every stream */
 verdict card_event_query(card_event *event, bool *happened);
+verdict card_event_interval(const card_event *start, const card_event *end, float *milliseconds);
 verdict card_event_destroy(card_event *event);
 
 /* The ordinary allocator, and its handles for other processes. */
@@ -115,9 +121,13 @@ verdict card_ipc_open(int ordinal, const char handle[64], void **base);
 
 bool card_reaches(int ordinal, int other);
 
-/* Runs the stream, and gives where the simulation has memory that a kernel may touch, or NULL. */
+/* Where the simulation has memory that a kernel may touch, or NULL. The first runs the stream. */
 char *card_touch(card_stream *stream, const void *address, uint64_t size, bool write);
-void card_run(card_stream *stream); /* NULL: every stream */
+char *card_reach(card_stream *stream, const void *address, uint64_t size, bool write);
+void card_run(card_stream *stream); /* up to a task. NULL: every stream */
 
-/* Between the files of the simulation. */
+/* Between the files of the simulation. Tasks are counted from the stream's first. */
+uint64_t card_tasks_queued(const card_stream *stream);
+bool card_step_towards(card_stream *stream, uint64_t tasks); /* false if that many have ended */
+double card_time_after(const card_stream *stream, uint64_t tasks);
 extern int card_objects; /* handles, reservations and pins that this process has */

@@ -1,34 +1,42 @@
 /* A double of libcuda.so.1, compiled against the real header. With CARPOOL_DOUBLE_STRICT set, every
  * call needs a context. */
-#include "card.h"
+#include "cuda_double.h"
 
-#include <cuda.h>
-#include <limits.h>
-#include <stdatomic.h>
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define DEPTH 8
-#define DEVICE_BASE 40 /* a CUdevice is not promised to be the ordinal */
 
 static char contexts[CARDS];
 static _Thread_local int stack[DEPTH], depth;
 static _Thread_local CUstreamCaptureMode capture_mode;
 
-static CUresult code(verdict result) {
+CUresult code(verdict result) {
     static const CUresult codes[] = {
         CUDA_SUCCESS,       CUDA_ERROR_INVALID_VALUE,   CUDA_ERROR_OUT_OF_MEMORY,
         CUDA_ERROR_UNKNOWN, CUDA_ERROR_NOT_INITIALIZED, CUDA_ERROR_INVALID_CONTEXT};
     return codes[result];
 }
 
-#define CURRENT stack[depth - 1]
-#define IN_CONTEXT(call) code(REQUIRE(depth > 0, call))
+int current(void) {
+    return depth ? stack[depth - 1] : -1;
+}
+
+bool may_disturb(void) {
+    return !captures || capture_mode == CU_STREAM_CAPTURE_MODE_RELAXED;
+}
+
+#define CURRENT current()
 #define ANYWHERE(call) code(depth || !getenv("CARPOOL_DOUBLE_STRICT") ? (call) : CARD_NO_CONTEXT)
 
+/* The real driver looks itself up, and must find its own functions. */
 CUresult cuInit(unsigned flags) {
     int count = 0;
+    void *self = dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD);
+    if (dlsym(self, "cuMemAlloc_v2") != (void *)cuMemAlloc)
+        return CUDA_ERROR_UNKNOWN;
     verdict result = REQUIRE(flags == 0, card_start("cuda", "CUDA_VISIBLE_DEVICES"));
     card_count(&count);
     return result || count ? code(result) : CUDA_ERROR_NO_DEVICE;
@@ -62,6 +70,7 @@ CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) {
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
     *value = attribute == CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED ||
              attribute == CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED;
+    *value = attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : *value;
     return code(REQUIRE(card_at(device - DEVICE_BASE) >= 0, CARD_OK));
 }
 
@@ -89,6 +98,40 @@ CUresult cuCtxPopCurrent(CUcontext *context) {
 CUresult cuCtxGetCurrent(CUcontext *context) {
     *context = depth ? (CUcontext)(contexts + CURRENT) : NULL;
     return CUDA_SUCCESS;
+}
+
+CUresult cuCtxGetDevice(CUdevice *device) {
+    *device = DEVICE_BASE + CURRENT;
+    return depth ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT;
+}
+
+CUresult cuCtxSetCurrent(CUcontext context) {
+    depth -= depth > 0;
+    return context ? cuCtxPushCurrent(context) : CUDA_SUCCESS;
+}
+
+/* A context is always there, and its end frees nothing. */
+CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned *flags, int *active) {
+    *flags = 0;
+    *active = card_at(device - DEVICE_BASE) >= 0;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
+    return code(REQUIRE(card_at(device - DEVICE_BASE) >= 0, CARD_OK));
+}
+
+CUresult cuDevicePrimaryCtxReset(CUdevice device) {
+    return cuDevicePrimaryCtxRelease(device);
+}
+
+CUresult cuCtxDestroy(CUcontext context) {
+    return code(REQUIRE(context, CARD_OK));
+}
+
+CUresult cuDeviceTotalMem(size_t *size, CUdevice device) {
+    *size = CARD_SIZE;
+    return cuDevicePrimaryCtxRelease(device);
 }
 
 CUresult cuCtxSynchronize(void) {
@@ -189,17 +232,16 @@ CUresult cuStreamDestroy(CUstream stream) {
 }
 
 CUresult cuStreamSynchronize(CUstream stream) {
-    return IN_CONTEXT(REQUIRE(stream, card_wait((card_stream *)stream, 0)));
+    return IN_CONTEXT(REQUIRE(stream, card_wait(stream_for(stream), 0)));
 }
 
 CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t size, CUstream stream) {
-    return IN_CONTEXT(
-        CARD_CALL(card_queue((card_stream *)stream, as_pointer(to), NULL, value, size)));
+    return IN_CONTEXT(CARD_CALL(card_queue(stream_for(stream), as_pointer(to), NULL, value, size)));
 }
 
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream stream) {
     return IN_CONTEXT(
-        CARD_CALL(card_queue((card_stream *)stream, as_pointer(to), as_pointer(from), 0, size)));
+        CARD_CALL(card_queue(stream_for(stream), as_pointer(to), as_pointer(from), 0, size)));
 }
 
 CUresult cuMemHostAlloc(void **address, size_t size, unsigned flags) {
@@ -228,18 +270,24 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr *pointer, void *address, unsigned
 }
 
 CUresult cuEventCreate(CUevent *event, unsigned flags) {
-    return IN_CONTEXT(CARD_CALL(
-        REQUIRE(flags == CU_EVENT_DISABLE_TIMING, card_event_create((card_event **)event))));
+    return IN_CONTEXT(CARD_CALL(REQUIRE(!flags || flags == CU_EVENT_DISABLE_TIMING,
+                                        card_event_create((card_event **)event))));
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
-    return IN_CONTEXT(CARD_CALL(card_event_record((card_event *)event, (card_stream *)stream)));
+    return IN_CONTEXT(CARD_CALL(card_event_record((card_event *)event, stream_for(stream))));
 }
 
 CUresult cuEventQuery(CUevent event) {
     bool happened = false;
-    CUresult result = IN_CONTEXT(CARD_CALL(card_event_query((card_event *)event, &happened)));
+    CUresult result = IN_CONTEXT(
+        CARD_CALL(REQUIRE(may_disturb(), card_event_query((card_event *)event, &happened))));
     return result || happened ? result : CUDA_ERROR_NOT_READY;
+}
+
+CUresult cuEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
+    return IN_CONTEXT(
+        CARD_CALL(card_event_interval((card_event *)start, (card_event *)end, milliseconds)));
 }
 
 CUresult cuEventDestroy(CUevent event) {
@@ -261,6 +309,33 @@ CUresult cuMemFree(CUdeviceptr pointer) {
     return IN_CONTEXT(CARD_CLEAN_UP(card_free(as_pointer(pointer), false)));
 }
 
+CUresult cuMemAllocManaged(CUdeviceptr *pointer, size_t size, unsigned flags) {
+    return flags ? cuMemAlloc(pointer, size) : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult cuMemAllocPitch(CUdeviceptr *pointer, size_t *pitch, size_t width, size_t height,
+                         unsigned element) {
+    *pitch = round_up(width, (size_t)128 * element);
+    return cuMemAlloc(pointer, *pitch * height);
+}
+
+CUresult cuMemAllocAsync(CUdeviceptr *pointer, size_t size, CUstream stream) {
+    (void)stream;
+    return cuMemAlloc(pointer, size);
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr pointer, CUstream stream) {
+    return cuStreamSynchronize(stream) ?: cuMemFree(pointer);
+}
+
+CUresult cuArrayCreate(CUarray *array, const CUDA_ARRAY_DESCRIPTOR *layout) {
+    return cuMemAlloc((CUdeviceptr *)array, layout->Width * layout->Height);
+}
+
+CUresult cuArrayDestroy(CUarray array) {
+    return cuMemFree((uintptr_t)array);
+}
+
 CUresult cuMemGetAddressRange(CUdeviceptr *base, size_t *size, CUdeviceptr pointer) {
     return IN_CONTEXT(CARD_CALL(card_find_allocation(as_pointer(pointer), (void **)base, size)));
 }
@@ -276,54 +351,6 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *base, CUipcMemHandle handle, unsigned f
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr base) {
     return IN_CONTEXT(CARD_CLEAN_UP(card_free(as_pointer(base), true)));
-}
-
-/* The text goes to the file "module.ptx", for a test to assemble. It is not what runs here. */
-CUresult cuModuleLoadData(CUmodule *module, const void *image) {
-    char path[PATH_MAX];
-    card_path(path, sizeof path, "module.ptx");
-    FILE *file = fopen(path, "we");
-    if (!file || fputs(image, file) < 0 || fclose(file))
-        abort();
-    *module = (CUmodule)image;
-    return IN_CONTEXT(CARD_CALL(CARD_OK));
-}
-
-CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
-    *function = (CUfunction)(contexts + CURRENT);
-    return IN_CONTEXT(CARD_CALL(REQUIRE(strstr((const char *)module, name), CARD_OK)));
-}
-
-/* Stands for the one kernel that Carpool has. */
-static verdict run_atomic(card_stream *stream, void **arguments) {
-    const uint64_t mask = CARD_RUBBISH * (uint64_t)0x0101010101010101;
-    uint64_t value = *(uint64_t *)arguments[2], compare = *(uint64_t *)arguments[3];
-    unsigned operation = *(unsigned *)arguments[4], width = *(unsigned *)arguments[5];
-    char *word = card_touch(stream, *(void **)arguments[0], width, operation != 0);
-    char *result = card_touch(stream, *(void **)arguments[1], sizeof value, true);
-    if (!word || !result || (uintptr_t)word % width || operation > 6)
-        return card_violation("a kernel touches aligned words that are mapped for its card");
-    unsigned shift = (unsigned)((uintptr_t)word % 8 * 8);
-    uint64_t ones = width == 8 ? UINT64_MAX : UINT32_MAX, old = 0, next = 0;
-    _Atomic uint64_t *whole = (_Atomic uint64_t *)(word - shift / 8);
-    uint64_t seen = *whole;
-    do {
-        old = (seen ^ mask) >> shift & ones;
-        uint64_t outcomes[] = {
-            old,         old + value, value,      old == (compare & ones) ? value : old,
-            old & value, old | value, old ^ value};
-        next = seen ^ ((outcomes[operation] ^ old) & ones) << shift;
-    } while (!atomic_compare_exchange_weak(whole, &seen, next));
-    memcpy(result, &old, sizeof old);
-    return CARD_OK;
-}
-
-CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, unsigned grid_z,
-                        unsigned x, unsigned y, unsigned z, unsigned shared, CUstream stream,
-                        void **arguments, void **extra) {
-    return IN_CONTEXT(CARD_CALL(REQUIRE((char *)function == contexts + CURRENT && !shared &&
-                                            !extra && grid_x * grid_y * grid_z * x * y * z == 1,
-                                        run_atomic((card_stream *)stream, arguments))));
 }
 
 /* The rest are for scripts/gpu-check's questions, which they only let run. */

@@ -2,6 +2,7 @@
 #include "device/vendors/cuda_api.h"
 #include "device/vendors/hip_api.h"
 #include "device/vendors/opencl_api.h"
+#include "preempt/cuda/api.h"
 
 #include <CL/cl.h>
 #include <cuda.h>
@@ -27,6 +28,18 @@ SAME_FIELD(cu_properties, rdma, CUmemAllocationProp, allocFlags.gpuDirectRDMACap
 SAME_FIELD(cu_access, location, CUmemAccessDesc, location);
 SAME_FIELD(cu_access, flags, CUmemAccessDesc, flags);
 
+SHIM_CONSTANTS(SAME_VALUE)
+SAME_SIZE(cu_launch, CUlaunchConfig);
+SAME_SIZE(cu_launch_attribute, CUlaunchAttribute);
+SAME_SIZE(cu_flat_array, CUDA_ARRAY_DESCRIPTOR);
+SAME_SIZE(cu_array, CUDA_ARRAY3D_DESCRIPTOR);
+SAME_FIELD(cu_launch, grid[2], CUlaunchConfig, gridDimZ);
+SAME_FIELD(cu_launch, stream, CUlaunchConfig, hStream);
+SAME_FIELD(cu_launch, attribute_count, CUlaunchConfig, numAttrs);
+SAME_FIELD(cu_flat_array, channels, CUDA_ARRAY_DESCRIPTOR, NumChannels);
+SAME_FIELD(cu_array, channels, CUDA_ARRAY3D_DESCRIPTOR, NumChannels);
+SAME_FIELD(cu_array, flags, CUDA_ARRAY3D_DESCRIPTOR, Flags);
+
 HIP_CONSTANTS(SAME_VALUE)
 SAME_SIZE(hip_uuid, hipUUID);
 SAME_SIZE(hip_ipc, hipIpcMemHandle_t);
@@ -51,6 +64,9 @@ OPENCL_CONSTANTS(SAME_VALUE)
 #define cu_event CUevent
 #define cu_module CUmodule
 #define cu_function CUfunction
+#define cu_kernel CUkernel
+#define cu_library CUlibrary
+#define cu_green_context CUgreenCtx
 #define cu_ipc CUipcMemHandle
 #define hip_event hipEvent_t
 #define hip_ipc hipIpcMemHandle_t
@@ -72,5 +88,6 @@ OPENCL_CONSTANTS(SAME_VALUE)
     _Static_assert(sizeof #name == sizeof TEXT(name), #name " has a newer version");
 
 CUDA_CALLS(SAME_CALL)
+SHIM_CALLS(SAME_CALL)
 HIP_CALLS(SAME_CALL)
 OPENCL_CALLS(SAME_CALL)

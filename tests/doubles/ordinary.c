@@ -12,6 +12,7 @@
 struct card_event {
     card_stream *stream;
     int queries_left;
+    uint64_t tasks; /* that it is behind */
 };
 
 typedef struct allocation {
@@ -30,17 +31,24 @@ verdict card_event_create(card_event **event) {
 }
 
 verdict card_event_record(card_event *event, card_stream *stream) {
-    *event = (card_event){stream, 3};
+    *event = (card_event){stream, 3, card_tasks_queued(stream)};
     return CARD_OK;
 }
 
 verdict card_event_query(card_event *event, bool *happened) {
     char path[PATH_MAX];
     card_path(path, sizeof path, "stall");
-    if (event->queries_left && access(path, F_OK) != 0 && --event->queries_left == 0)
+    if (event->queries_left && access(path, F_OK) != 0 &&
+        !card_step_towards(event->stream, event->tasks) && --event->queries_left == 0)
         card_run(event->stream);
     *happened = !event->queries_left;
     return CARD_OK;
+}
+
+verdict card_event_interval(const card_event *start, const card_event *end, float *milliseconds) {
+    *milliseconds = (float)(1000 * (card_time_after(end->stream, end->tasks) -
+                                    card_time_after(start->stream, start->tasks)));
+    return REQUIRE(!end->queries_left && start->stream == end->stream, CARD_OK);
 }
 
 verdict card_event_destroy(card_event *event) {

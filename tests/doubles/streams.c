@@ -4,9 +4,11 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <time.h>
 
 #define READABLE 1
 #define WRITABLE 2
+#define TIMES_KEPT 256
 
 typedef struct range {
     LIST_ENTRY(range) link;
@@ -28,12 +30,16 @@ typedef struct work {
     const char *from;
     int value;
     uint64_t size;
+    card_task *step; /* if it is a task */
+    void *context;
 } work;
 
 struct card_stream {
     LIST_ENTRY(card_stream) link;
     int card;
     STAILQ_HEAD(, work) queue;
+    uint64_t tasks_queued, tasks_ended;
+    double seconds, seconds_after[TIMES_KEPT]; /* that its tasks have run for */
 };
 
 static LIST_HEAD(, range) ranges;
@@ -180,7 +186,7 @@ verdict card_unpin(void *address, bool is_new) {
 }
 
 verdict card_stream_create(int ordinal, card_stream **stream) {
-    *stream = malloc(sizeof **stream);
+    *stream = calloc(1, sizeof **stream);
     if (!*stream)
         abort();
     (*stream)->card = card_at(ordinal);
@@ -205,20 +211,70 @@ copy_masked(char *to, const char *from, char mask, uint64_t size) {
         to[at] = (char)(from[at] ^ mask);
 }
 
-static verdict run_stream(card_stream *stream) {
-    for (work *each = NULL; (each = STAILQ_FIRST(&stream->queue)); free(each)) {
-        STAILQ_REMOVE_HEAD(&stream->queue, link);
-        char mask = (char)(mask_of(each->to_range) ^ mask_of(each->from_range));
-        if (each->from)
-            copy_masked(each->to, each->from, mask, each->size);
-        else
-            memset(each->to, each->value ^ mask, each->size);
-        if (each->to_range)
-            each->to_range->pending--;
-        if (each->from_range)
-            each->from_range->pending--;
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
+}
+
+static void run_first(card_stream *stream) {
+    work *first = STAILQ_FIRST(&stream->queue);
+    char mask = (char)(mask_of(first->to_range) ^ mask_of(first->from_range));
+    if (first->step) {
+        double began = now();
+        bool more = first->step(stream, first->context);
+        stream->seconds += now() - began;
+        if (more)
+            return;
+        stream->seconds_after[++stream->tasks_ended % TIMES_KEPT] = stream->seconds;
+    } else if (first->from) {
+        copy_masked(first->to, first->from, mask, first->size);
+    } else {
+        memset(first->to, first->value ^ mask, first->size);
     }
+    if (first->to_range)
+        first->to_range->pending--;
+    if (first->from_range)
+        first->from_range->pending--;
+    STAILQ_REMOVE_HEAD(&stream->queue, link);
+    free(first);
+}
+
+static verdict run_stream(card_stream *stream) {
+    while (!STAILQ_EMPTY(&stream->queue))
+        run_first(stream); // NOLINT(clang-analyzer-unix.Malloc): it has left the queue
     return CARD_OK;
+}
+
+void card_queue_task(card_stream *stream, card_task *step, void *context) {
+    work *fresh = malloc(sizeof *fresh);
+    if (!fresh)
+        abort();
+    *fresh = (work){.step = step, .context = context};
+    STAILQ_INSERT_TAIL(&stream->queue, fresh, link);
+    stream->tasks_queued++;
+}
+
+static bool exists(const card_stream *stream) {
+    const card_stream *each = LIST_FIRST(&streams);
+    while (each && each != stream)
+        each = LIST_NEXT(each, link);
+    return each;
+}
+
+uint64_t card_tasks_queued(const card_stream *stream) {
+    return exists(stream) ? stream->tasks_queued : 0;
+}
+
+bool card_step_towards(card_stream *stream, uint64_t tasks) {
+    bool pending = exists(stream) && stream->tasks_ended < MIN(tasks, stream->tasks_queued);
+    if (pending)
+        run_first(stream);
+    return pending;
+}
+
+double card_time_after(const card_stream *stream, uint64_t tasks) {
+    return exists(stream) ? stream->seconds_after[tasks % TIMES_KEPT] : 0;
 }
 
 verdict card_stream_destroy(card_stream *stream) {
@@ -276,13 +332,18 @@ verdict card_wait(card_stream *stream, int ordinal) {
 void card_run(card_stream *stream) {
     card_stream *each = NULL;
     LIST_FOREACH(each, &streams, link)
-        if (!stream || each == stream)
-            run_stream(each);
+        while ((!stream || each == stream) && !STAILQ_EMPTY(&each->queue) &&
+               !STAILQ_FIRST(&each->queue)->step)
+            run_first(each); // NOLINT(clang-analyzer-unix.Malloc): it has left the queue
+}
+
+char *card_reach(card_stream *stream, const void *address, uint64_t size, bool write) {
+    range *found = NULL;
+    char *bytes = resolve(stream, address, size, write ? WRITABLE : READABLE, &found);
+    return found ? bytes : NULL;
 }
 
 char *card_touch(card_stream *stream, const void *address, uint64_t size, bool write) {
-    range *found = NULL;
     run_stream(stream);
-    char *bytes = resolve(stream, address, size, write ? WRITABLE : READABLE, &found);
-    return found ? bytes : NULL;
+    return card_reach(stream, address, size, write);
 }

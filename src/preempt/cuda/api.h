@@ -3,7 +3,7 @@
 
 #include "device/vendors/cuda_api.h"
 
-typedef void *cu_kernel, *cu_library;
+typedef void *cu_kernel, *cu_library, *cu_green_context;
 
 typedef struct cu_launch_attribute {
     unsigned id;
@@ -62,6 +62,7 @@ typedef struct cu_array {
     X(cu_result, cuDevicePrimaryCtxRelease_v2, (int))                                              \
     X(cu_result, cuCtxGetCurrent, (cu_context *))                                                  \
     X(cu_result, cuCtxGetDevice, (int *))                                                          \
+    X(cu_result, cuCtxFromGreenCtx, (cu_context *, cu_green_context))                              \
     X(cu_result, cuCtxPushCurrent_v2, (cu_context))                                                \
     X(cu_result, cuCtxPopCurrent_v2, (cu_context *))                                               \
     X(cu_result, cuCtxSynchronize, (void))                                                         \

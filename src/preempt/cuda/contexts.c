@@ -29,7 +29,10 @@ static card *card_create(int device) {
     card *fresh = identify(device, uuid, &size) ? malloc(sizeof *fresh) : NULL;
     if (!fresh)
         return NULL;
-    *fresh = (card){.handle = device, .lock = PTHREAD_MUTEX_INITIALIZER};
+    *fresh = (card){.handle = device,
+                    .lock = PTHREAD_MUTEX_INITIALIZER,
+                    .guarding = PTHREAD_MUTEX_INITIALIZER,
+                    .order = PTHREAD_RWLOCK_INITIALIZER};
     preempt_level level = run_settings()->level ? run_settings()->level : LEVEL_GATE;
     pthread_mutex_lock(&fresh->lock); /* its tender starts before `lane` is set */
     fresh->lane = lane_create(uuid, size, level, tend, fresh);
@@ -40,7 +43,7 @@ static card *card_create(int device) {
     }
     if (level == LEVEL_SLICE)
         lane_fall_back(fresh->lane, LEVEL_GATE, "CUDA launches cannot be sliced; try guard");
-    flights_stop_at_exit();
+    atexit(lanes_stop_tending);
     return registry_add(&cards, &fresh->key, key_of(device)) ? fresh : NULL;
 }
 
@@ -106,47 +109,57 @@ context *context_of(cu_stream stream) {
     return handle ? registry_find(&contexts, handle) ?: context_create(handle) : NULL;
 }
 
-/* The record itself stays, emptied: other threads may go on using a primary context. */
-static void let_go(cu_context handle) {
-    context *known = registry_find(&contexts, handle);
-    if (known) {
-        flights_forget(known);
-        scratches_forget(known);
-    }
-}
-
-static void forget(cu_context handle) {
-    allocations_forget(handle);
-    modules_forget(handle);
-}
-
-cu_result handle_destroy_context(const intercepted *call) {
-    cu_context handle = ARGUMENT(call, 0, void);
-    let_go(handle);
-    context *known = registry_release(&contexts, handle);
-    cu_result result = pass_on(call);
-    if (result == 0)
-        forget(handle);
-    free(known);
-    return result;
-}
-
 static bool is_active(int device) {
     unsigned flags = 0;
     int active = 0;
     return api.cuDevicePrimaryCtxGetState(device, &flags, &active) == 0 && active;
 }
 
-cu_result handle_release_primary(const intercepted *call) {
-    int device = (int)call->words[0];
+/* Makes a call that may end a context. The record of a primary one stays, emptied. */
+static cu_result end_context(const intercepted *call, cu_context handle, bool if_inactive) {
+    context *known = registry_find(&contexts, handle);
+    if (known) /* so that the lane's thread stays out of it */
+        pthread_mutex_lock(&known->card->lock);
+    cu_result result = pass_on(call);
+    bool ended = result == 0 && handle && !(if_inactive && is_active((int)call->words[0]));
+    if (known && ended) {
+        flights_forget(known);
+        scratches_forget(known);
+    }
+    if (known)
+        pthread_mutex_unlock(&known->card->lock);
+    if (ended) {
+        allocations_forget(handle, false);
+        modules_forget(handle);
+        if (known && call->hook->handle == handle_destroy_context)
+            free(registry_release(&contexts, handle));
+    }
+    return result;
+}
+
+cu_result handle_destroy_context(const intercepted *call) {
+    cu_context handle = ARGUMENT(call, 0, void);
+    if (call->id == HOOK_cuGreenCtxDestroy && api.cuCtxFromGreenCtx(&handle, handle))
+        handle = NULL;
+    return end_context(call, handle, false);
+}
+
+static cu_context primary_of(int device) {
     cu_context handle = NULL;
     if (is_active(device) && api.cuDevicePrimaryCtxRetain(&handle, device) == 0)
         api.cuDevicePrimaryCtxRelease_v2(device);
-    let_go(handle);
-    cu_result result = pass_on(call);
-    bool resets =
-        call->id == HOOK_cuDevicePrimaryCtxReset || call->id == HOOK_cuDevicePrimaryCtxReset_v2;
-    if (result == 0 && handle && (resets || !is_active(device)))
-        forget(handle);
-    return result;
+    return handle;
+}
+
+cu_result handle_release_primary(const intercepted *call) {
+    return end_context(call, primary_of((int)call->words[0]), true);
+}
+
+/* With --swap, Carpool's library has streams and staging memory there, so the context stays. */
+cu_result handle_reset_primary(const intercepted *call) {
+    cu_context handle = primary_of((int)call->words[0]);
+    if (!swap_is_on() || !handle)
+        return end_context(call, handle, false);
+    allocations_forget(handle, true);
+    return 0;
 }

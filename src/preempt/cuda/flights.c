@@ -4,6 +4,7 @@
 
 #define COSTS 4096
 #define TIMED_ONE_IN 32
+#define LONGEST_COURSE 16 /* since launches that look alike may differ greatly */
 #define POLL_WITH_RIVALS (100 * MICROSECOND)
 #define POLL_ALONE (2 * MILLISECOND)
 
@@ -23,6 +24,7 @@ typedef struct course {
     STAILQ_HEAD(, flight) flights;
     flight *last;
     instant load, first_began;
+    unsigned length;
 } course;
 
 /* Advice, and relaxed: a torn entry is only a bad guess. */
@@ -32,7 +34,6 @@ static struct cost {
 } costs[COSTS];
 
 static _Atomic unsigned course_count; /* relaxed */
-static pthread_rwlock_t exiting = PTHREAD_RWLOCK_INITIALIZER;
 
 static struct cost *entry_for(uint64_t likeness) {
     return &costs[(likeness >> 32) % COSTS];
@@ -77,24 +78,30 @@ static course *find_course(const passage *passage) {
     return each;
 }
 
+static void course_free(course *course) {
+    for (flight *first; (first = STAILQ_FIRST(&course->flights)); free(first))
+        STAILQ_REMOVE_HEAD(&course->flights, link);
+    LIST_REMOVE(course, link);
+    free(course);
+    atomic_fetch_sub_explicit(&course_count, 1, memory_order_relaxed);
+}
+
 /* Gives false if the course has gone. An event that gives an error will never happen. */
-static bool land(course *course, bool all) {
+static bool land(course *course) {
     for (flight *first; (first = STAILQ_FIRST(&course->flights)); free(first)) {
         float milliseconds = 0;
-        if (!all && api.cuEventQuery(first->end) == CUDA_NOT_READY)
+        if (api.cuEventQuery(first->end) == CUDA_NOT_READY)
             return true;
-        if (!all && first->start &&
-            api.cuEventElapsedTime_v2(&milliseconds, first->start, first->end) == 0)
+        if (first->start && api.cuEventElapsedTime_v2(&milliseconds, first->start, first->end) == 0)
             cost_record(first->likeness, (instant)(milliseconds * 1e6));
         return_event(course->context, first->start, true);
         return_event(course->context, first->end, first->start);
         course->load -= MIN(first->expected, course->load);
         course->first_began = clock_now();
+        course->length--;
         STAILQ_REMOVE_HEAD(&course->flights, link);
     }
-    LIST_REMOVE(course, link);
-    free(course);
-    atomic_fetch_sub_explicit(&course_count, 1, memory_order_relaxed);
+    course_free(course);
     return false;
 }
 
@@ -162,6 +169,7 @@ void flight_add(passage *passage, instant expected) {
                              .end = take_event(context, passage->start),
                              .likeness = passage->likeness};
             STAILQ_INSERT_TAIL(&course->flights, course->last = last, link);
+            course->length++;
         }
     }
     if (last) {
@@ -177,10 +185,14 @@ instant flights_remaining(const passage *passage) {
     cu_capture_mode mode = lock_and_enter(passage->context);
     course *course = find_course(passage);
     instant remaining = 0;
-    if (course && land(course, false)) {
+    if (course && land(course)) {
         const flight *first = STAILQ_FIRST(&course->flights);
         instant done = cost_of(first->likeness) == NEVER ? 0 : clock_now() - course->first_began;
-        remaining = MAX(course->load - MIN(done, first->expected), 1);
+        bool is_late = done > 2 * first->expected + WINDOW;
+        remaining = MAX(course->load - MIN(done, first->expected),
+                        is_late || course->length >= LONGEST_COURSE ? WINDOW : 1);
+        if (is_late)
+            cost_record(first->likeness, done);
     }
     leave_and_unlock(passage->context, mode);
     return remaining;
@@ -198,48 +210,27 @@ bool flights_exist(void) {
 }
 
 void flights_forget(context *context) {
-    cu_capture_mode mode = lock_and_enter(context);
     course *each = NULL, *following = NULL;
     LIST_FOREACH_SAFE(each, &context->card->courses, link, following)
         if (each->context == context)
-            land(each, true);
-    for (int timed = 0; timed < 2; timed++)
-        while (context->spare_counts[timed])
-            api.cuEventDestroy_v2(context->spare_events[timed][--context->spare_counts[timed]]);
-    leave_and_unlock(context, mode);
+            course_free(each);
+    context->spare_counts[0] = context->spare_counts[1] = 0;
+    report(context->card);
 }
 
 /* The lock's holder may be blocked in the driver, and this thread must go on beating. */
 instant flights_tend(card *card) {
-    if (pthread_rwlock_tryrdlock(&exiting))
-        return NEVER;
     instant again = clock_now() + POLL_WITH_RIVALS;
     if (pthread_mutex_trylock(&card->lock) == 0) {
         course *each = NULL, *following = NULL;
         LIST_FOREACH_SAFE(each, &card->courses, link, following) {
             cu_capture_mode mode = context_enter(each->context);
-            land(each, false);
+            land(each);
             context_leave(mode);
         }
         report(card);
         again = LIST_EMPTY(&card->courses) ? NEVER : next_poll(card);
         pthread_mutex_unlock(&card->lock);
     }
-    pthread_rwlock_unlock(&exiting);
     return again;
-}
-
-static void stop(void) {
-    struct timespec limit = {.tv_sec = time(NULL) + 2};
-    if (!lanes_are_inherited())
-        pthread_rwlock_timedwrlock(&exiting, &limit);
-}
-
-static void register_stop(void) {
-    atexit(stop);
-}
-
-void flights_stop_at_exit(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, register_stop);
 }

@@ -7,6 +7,9 @@
 /* How much work a stream may have in flight while its job has rivals. */
 #define WINDOW MILLISECOND
 
+/* What is in flight may be waiting for something that the program does after this call. */
+#define GATE_PATIENCE (100 * MILLISECOND)
+
 /* Where a command goes, and what it is like. */
 typedef struct passage {
     context *context;
@@ -35,14 +38,11 @@ bool flights_exist(void);
 /* For the lane's thread. Gives when to call it again. */
 instant flights_tend(card *card);
 
-/* Keeps that thread out of a driver that is shutting down. */
-void flights_stop_at_exit(void);
-
 /* gate.c. The first returns when the command may be given; the second follows unless that failed.
  */
 cu_result gate_enter(const passage *passage);
 void gate_leave(const passage *passage);
-/* Between those: makes the call, and follows it. */
+/* In place of the second: makes the call, follows it, and leaves. */
 cu_result gate_submit(const intercepted *call, passage *passage);
 /* False if less than `room` is not left in flight before the lane closes, or in good time. */
 bool gate_await_room(const passage *passage, instant room);

@@ -5,9 +5,6 @@
 
 #include <sched.h>
 
-/* What is in flight may be waiting for something that the program does after this call. */
-#define PATIENCE (100 * MILLISECOND)
-
 /* Without a rival, commands this short get an event only now and then. */
 #define SHORT (100 * MICROSECOND)
 
@@ -26,7 +23,7 @@ bool gate_await_room(const passage *passage, instant room) {
         instant remaining = flights_remaining(passage);
         if (remaining < room)
             return true;
-        limit = limit ? limit : clock_now() + 2 * remaining + PATIENCE;
+        limit = limit ? limit : clock_now() + 2 * remaining + GATE_PATIENCE;
         if (clock_now() >= limit)
             break;
     }
@@ -58,13 +55,23 @@ void gate_leave(const passage *passage) {
     swap_leave();
 }
 
+static cu_result pass_in_order(const intercepted *call, card *card) {
+    if (run_settings()->level != LEVEL_GUARD)
+        return pass_on(call);
+    pthread_rwlock_rdlock(&card->order);
+    cu_result result = pass_on(call);
+    pthread_rwlock_unlock(&card->order);
+    return result;
+}
+
 cu_result gate_submit(const intercepted *call, passage *passage) {
     instant cost = cost_of(passage->likeness);
     flight_prepare(passage);
-    cu_result result = pass_on(call);
+    cu_result result = pass_in_order(call, passage->context->card);
     passage->likeness = result ? 0 : passage->likeness;
     if (result == 0 || passage->start)
         flight_add(passage, cost == NEVER ? WINDOW : cost);
+    gate_leave(passage);
     return result;
 }
 
@@ -81,18 +88,17 @@ static cu_result give(const intercepted *call, cu_stream stream, uint64_t likene
         return pass_on(call);
     card *card = passage.context->card;
     const twin *twin = launch ? guard_find_twin(card, launch) : NULL;
-    if ((!swap_is_on() && lane_mode(card->lane) == SEAT_ALONE && cost_of(likeness) < SHORT &&
-         clock_now() - READ(card->recorded_at) < WINDOW) ||
-        is_capturing(stream))
+    if (is_capturing(stream))
         return pass_on(call);
+    if (!swap_is_on() && lane_mode(card->lane) == SEAT_ALONE && cost_of(likeness) < SHORT &&
+        clock_now() - READ(card->recorded_at) < WINDOW)
+        return pass_in_order(call, card);
     cu_result result = gate_enter(&passage);
     if (result)
         return result;
     if (twin && lane_mode(card->lane) == SEAT_GATED && cost_of(likeness) > WINDOW)
         return guard_launch(call, launch, twin, &passage);
-    result = gate_submit(call, &passage);
-    gate_leave(&passage);
-    return result;
+    return gate_submit(call, &passage);
 }
 
 /* Sizes count as alike within a power of two. */

@@ -90,10 +90,8 @@ static scratch *scratch_clean(context *context, uint64_t size) {
 }
 
 void scratches_forget(context *context) {
-    cu_capture_mode mode = context_enter(context);
-    for (scratch *each; (each = scratch_take(context, 0));)
-        scratch_free(each);
-    context_leave(mode);
+    for (scratch *each; (each = SLIST_FIRST(&context->scratches)); free(each))
+        SLIST_REMOVE_HEAD(&context->scratches, link);
 }
 
 static cu_result copy(const attempt *job, cu_pointer to, cu_pointer from, size_t size) {
@@ -197,39 +195,59 @@ static bool await_empty_stream(passage *passage, cu_result *result) {
     return true;
 }
 
-cu_result guard_launch(const intercepted *call, const kernel_launch *launch, const twin *twin,
-                       passage *passage) {
-    context *context = passage->context;
+/* Launches it again until no blocks are left. It leaves the gate. */
+static cu_result finish(attempt *job, hook_id id) {
     cu_result result = 0;
-    bool empty = await_empty_stream(passage, &result);
-    if (result)
-        return result;
-    attempt *job = empty ? calloc(1, sizeof *job) : NULL;
-    bool started = false;
-    if (job) {
-        job->passage = passage;
-        cu_capture_mode mode = context_enter(context);
-        started = prepare(job, call, launch, twin);
-        context_leave(mode);
-        if (!(started = started && call_driver(call->id, job->words) == 0))
-            lane_fall_back(context->card->lane, LEVEL_GATE,
-                           "the kernel %s is in clusters, or cannot be launched with a guard",
-                           twin->name);
+    while (result == 0 && see_through(job)) {
+        gate_leave(job->passage);
+        if ((result = gate_enter(job->passage)))
+            return result;
+        guard_header clean = {0};
+        result = copy(job, job->scratch->address, (uintptr_t)&clean, sizeof clean);
+        result = result ? result : call_driver(id, job->words);
     }
-    bool entered = true;
-    if (!started) /* if the call is at fault, the driver says so now */
-        result = gate_submit(call, passage);
-    while (started && result == 0 && see_through(job)) {
-        gate_leave(passage);
-        entered = (result = gate_enter(passage)) == 0;
-        result = result ?: copy(job, job->scratch->address, (uintptr_t) & (guard_header){0}, sizeof(guard_header)) ?: call_driver(call->id, job->words);
-    }
-    if (started)
-        cost_record(passage->likeness, job->time);
-    if (job && job->scratch)
+    cost_record(job->passage->likeness, job->time);
+    gate_leave(job->passage);
+    return result;
+}
+
+/* False, and still inside the gate, if the launch is yet to be made. */
+static bool run_guarded(const intercepted *call, const kernel_launch *launch, const twin *twin,
+                        passage *passage, cu_result *result) {
+    context *context = passage->context;
+    attempt *job = await_empty_stream(passage, result) ? calloc(1, sizeof *job) : NULL;
+    if (!job)
+        return *result;
+    job->passage = passage;
+    cu_capture_mode mode = context_enter(context);
+    bool started = prepare(job, call, launch, twin);
+    context_leave(mode);
+    if ((started = started && call_driver(call->id, job->words) == 0))
+        *result = finish(job, call->id);
+    else
+        lane_fall_back(context->card->lane, LEVEL_GATE,
+                       "the kernel %s is in clusters, or cannot be launched with a guard",
+                       twin->name);
+    if (job->scratch)
         scratch_return(context, job->scratch);
     free(job);
-    if (entered)
-        gate_leave(passage);
-    return result;
+    return started;
+}
+
+/* A thread that is blocked in the driver may be waiting for this one. */
+cu_result guard_launch(const intercepted *call, const kernel_launch *launch, const twin *twin,
+                       passage *passage) {
+    card *card = passage->context->card;
+    cu_result result = 0;
+    bool done = false;
+    pthread_mutex_lock(&card->guarding);
+    instant limit = clock_now() + GATE_PATIENCE;
+    if (pthread_rwlock_clockwrlock(&card->order, CLOCK_MONOTONIC,
+                                   &(struct timespec){limit / SECOND, limit % SECOND}) == 0) {
+        done = run_guarded(call, launch, twin, passage, &result);
+        pthread_rwlock_unlock(&card->order);
+    }
+    pthread_mutex_unlock(&card->guarding);
+    /* If the call is at fault, the driver says so now. */
+    return done ? result : gate_submit(call, passage);
 }

@@ -31,17 +31,17 @@ static void allocation_free(allocation *gone) {
     free(gone);
 }
 
-/* The call's first argument is where its result goes. */
+/* The call's first argument is where its result goes. What is ordered on a stream stays the
+ * driver's, for freeing pool memory waits for the whole context. */
 static cu_result allocate(const intercepted *call, uint64_t size, bool may_swap) {
-    cu_stream stream = stream_of(call);
-    const context *context = size && call->words[0] ? context_of(stream) : NULL;
+    const context *context = size && call->words[0] ? context_of(stream_of(call)) : NULL;
     allocation *fresh = context ? malloc(sizeof *fresh) : NULL;
     if (!fresh)
         return pass_on(call);
     bool is_ordered = call->hook->stream >= 0;
     *fresh = (allocation){
         .context = is_ordered ? NULL : context->handle, .card = context->card, .size = size};
-    int status = may_swap && swap_is_on() && !(is_ordered && is_capturing(stream))
+    int status = may_swap && swap_is_on() && !is_ordered
                      ? swap_allocate(context->card, size, &fresh->buffer)
                      : -ENOTSUP;
     if (status == -ENOMEM || (status < 0 && !lane_charge(context->card->lane, size))) {
@@ -122,8 +122,13 @@ static bool is_in_context(const void *record, const void *context) {
     return ((const allocation *)record)->context == context;
 }
 
-void allocations_forget(cu_context context) {
-    for (allocation *each; (each = registry_take(&allocations, is_in_context, context));)
+static bool is_pooled_in(const void *record, const void *context) {
+    return is_in_context(record, context) && ((const allocation *)record)->buffer;
+}
+
+void allocations_forget(cu_context context, bool only_pooled) {
+    for (allocation *each;
+         (each = registry_take(&allocations, only_pooled ? is_pooled_in : is_in_context, context));)
         allocation_free(each);
 }
 

@@ -54,6 +54,10 @@ typedef struct card {
     LIST_HEAD(, course) courses;
     unsigned held;               /* threads */
     _Atomic instant recorded_at; /* relaxed */
+
+    /* At guard, no other thread's command may come between two attempts of a kernel. */
+    pthread_mutex_t guarding;
+    pthread_rwlock_t order; /* written by the holder of that, and read by whoever submits */
 } card;
 
 #define SPARE_EVENTS 64
@@ -78,10 +82,10 @@ int ordinal_of(int device);
 cu_capture_mode context_enter(const context *context);
 void context_leave(cu_capture_mode mode);
 
-/* What ends with a context. The first two are called before it does, and the others after. */
+/* What has ended with a context. The first two are called under the card's lock. */
 void flights_forget(context *context);
 void scratches_forget(context *context);
-void allocations_forget(cu_context context);
+void allocations_forget(cu_context context, bool only_pooled);
 void modules_forget(cu_context context);
 
 /* swap.c. Without --swap these do nothing. Between the first two, the program's memory is there. */

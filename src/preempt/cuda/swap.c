@@ -64,6 +64,8 @@ static void end_turn_if_it_drains(void) {
         pause_briefly(&round);
     if (is_unused())
         end_turn();
+    else
+        ends_at = clock_now() + LONGEST_TURN / 4;
 }
 
 static cu_result enter(bool anew) {
@@ -114,14 +116,18 @@ int swap_allocate(const card *card, uint64_t size, carpool_buffer **buffer) {
     return status == -ETIMEDOUT ? -ENOMEM : status;
 }
 
-/* It gives the device no work to gate, but needs the memory to be there. */
+/* It gives the device no work to gate, but needs the memory to be there: on a stream, until that
+ * has got so far. */
 cu_result handle_touch(const intercepted *call) {
-    if (!swap_is_on() || !context_of(NULL))
+    passage passage = {.stream = stream_of(call)};
+    if (!swap_is_on() || !(passage.context = context_of(passage.stream)))
         return pass_on(call);
     cu_result result = swap_enter();
     if (result)
         return result;
     result = pass_on(call);
+    if (result == 0 && call->hook->stream >= 0 && !is_capturing(passage.stream))
+        flight_add(&passage, 0);
     swap_leave();
     return result;
 }

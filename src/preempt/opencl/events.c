@@ -16,6 +16,7 @@ typedef struct relay {
     void *context;
 } relay;
 
+_Thread_local bool in_early_callback;
 static registry stand_ins = REGISTRY;
 static _Atomic int unset_user_events; /* relaxed: it is advice */
 
@@ -35,7 +36,7 @@ static cl_event CL_API_CALL create_user_event(cl_context context, cl_int *error)
 
 static cl_int CL_API_CALL set_user_event(cl_event event, cl_int status) {
     cl_int result = next.clSetUserEventStatus(event, status);
-    atomic_fetch_sub_explicit(&unset_user_events, result == CL_SUCCESS, memory_order_relaxed);
+    atomic_fetch_sub_explicit(&unset_user_events, !result && !status, memory_order_relaxed);
     return result;
 }
 
@@ -94,9 +95,12 @@ static cl_int CL_API_CALL get_profile(cl_event event, cl_profiling_info name, si
                  : result;
 }
 
-static void CL_CALLBACK on_stand_in(cl_event event, cl_int status, void *context) {
+static void CL_CALLBACK on_relayed(cl_event event, cl_int status, void *context) {
     relay *relay = context;
+    bool before = in_early_callback;
+    in_early_callback |= status > CL_COMPLETE;
     relay->callback(event, status, relay->context);
+    in_early_callback = before;
     drop_stand_in(event);
     free(relay);
 }
@@ -104,12 +108,13 @@ static void CL_CALLBACK on_stand_in(cl_event event, cl_int status, void *context
 /* A callback may ask about an event that the program has released. */
 static cl_int CL_API_CALL set_callback(cl_event event, cl_int when, event_callback *callback,
                                        void *context) {
-    relay *fresh = callback && registry_find(&stand_ins, event) ? malloc(sizeof *fresh) : NULL;
+    bool relayed = when != CL_COMPLETE || registry_find(&stand_ins, event);
+    relay *fresh = callback && relayed ? malloc(sizeof *fresh) : NULL;
     if (!fresh)
         return next.clSetEventCallback(event, when, callback, context);
     *fresh = (relay){callback, context};
     registry_retain(&stand_ins, event);
-    cl_int result = next.clSetEventCallback(event, when, on_stand_in, fresh);
+    cl_int result = next.clSetEventCallback(event, when, on_relayed, fresh);
     if (result != CL_SUCCESS) {
         drop_stand_in(event);
         free(fresh);

@@ -98,6 +98,21 @@ static cl_int enqueue_piece(const launch *launch, cl_command_queue queue, cl_uin
                                        event);
 }
 
+/* In an out-of-order queue, PoCL's marker waits for all earlier commands, whatever its list. */
+static cl_int enqueue_marker(launch *launch, cl_event first_piece) {
+    const queue *queue = launch->queue;
+    const cl_event waits[] = {first_piece, launch->done};
+    if (queue->in_order)
+        return next.clEnqueueMarkerWithWaitList(queue->handle, 2, waits, &launch->marker);
+    cl_int result = CL_SUCCESS;
+    cl_mem byte = next.clCreateBuffer(queue->context, 0, 1, NULL, &result);
+    if (!byte)
+        return result;
+    result = next.clEnqueueFillBuffer(queue->handle, byte, "", 1, 0, 1, 2, waits, &launch->marker);
+    next.clReleaseMemObject(byte);
+    return result;
+}
+
 /* A call that is being passed on could come between the first piece and the marker. */
 cl_int launch_begin(launch *launch, submission *job) {
     queue *queue = launch->queue;
@@ -109,8 +124,7 @@ cl_int launch_begin(launch *launch, submission *job) {
     if (result != CL_SUCCESS)
         return result;
     job->command->launch = launch;
-    const cl_event waits[] = {*job->event, launch->done};
-    launch->status = next.clEnqueueMarkerWithWaitList(queue->handle, 2, waits, &launch->marker);
+    launch->status = enqueue_marker(launch, *job->event);
     if (launch->status != CL_SUCCESS) { /* the program must not take a part for the whole */
         job->failure = launch->status;
     } else if (job->their_event) {

@@ -3,6 +3,7 @@
 
 #include "base/settings.h"
 
+#include <dlfcn.h>
 #include <string.h>
 
 #define EXPORTED __attribute__((visibility("default")))
@@ -11,6 +12,7 @@
 cl_icd_dispatch next;
 preempt_level asked_level;
 instant slice_time = DEFAULT_SLICE;
+static _Atomic unsigned loaders;
 
 EXPORTED cl_int CL_API_CALL clGetLayerInfo(cl_layer_info name, size_t capacity, void *value,
                                            size_t *size) {
@@ -27,6 +29,13 @@ EXPORTED cl_int CL_API_CALL clGetLayerInfo(cl_layer_info name, size_t capacity, 
     return CL_SUCCESS;
 }
 
+/* Its table is used for as long as the process lasts. */
+static void keep_loaded(const cl_icd_dispatch *target) {
+    Dl_info loader;
+    if (dladdr((void *)target->clGetDeviceInfo, &loader))
+        dlopen(loader.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+}
+
 /* A process may have several loaders, as with PyOpenCL's own. Every call that is hooked goes by its
  * object to the same driver, so the first loader's table serves them all. */
 EXPORTED cl_int CL_API_CALL clInitLayer(cl_uint count, const cl_icd_dispatch *target,
@@ -36,6 +45,8 @@ EXPORTED cl_int CL_API_CALL clInitLayer(cl_uint count, const cl_icd_dispatch *ta
     if (!target || !our_count || !ours ||
         count * sizeof(void *) < offsetof(cl_icd_dispatch, clSetContextDestructorCallback))
         return CL_INVALID_VALUE;
+    keep_loaded(target);
+    atomic_fetch_add_explicit(&loaders, 1, memory_order_relaxed);
     pthread_mutex_lock(&lock);
     if (!asked_level) {
         memcpy(&next, target, MIN(sizeof next, count * sizeof(void *)));
@@ -53,5 +64,21 @@ EXPORTED cl_int CL_API_CALL clInitLayer(cl_uint count, const cl_icd_dispatch *ta
     pthread_mutex_unlock(&lock);
     *our_count = sizeof table / sizeof(void *);
     *ours = &table;
+    return CL_SUCCESS;
+}
+
+/* Newer loaders take no layer without this one. They call the next at exit, and then unload the
+ * drivers. */
+EXPORTED cl_int CL_API_CALL clInitLayerWithProperties(cl_uint count, const cl_icd_dispatch *target,
+                                                      cl_uint *our_count,
+                                                      const cl_icd_dispatch **ours,
+                                                      const cl_properties *properties) {
+    (void)properties;
+    return clInitLayer(count, target, our_count, ours);
+}
+
+EXPORTED cl_int CL_API_CALL clDeinitLayer(void) {
+    if (atomic_fetch_sub_explicit(&loaders, 1, memory_order_relaxed) == 1)
+        lanes_stop_tending();
     return CL_SUCCESS;
 }

@@ -64,6 +64,9 @@ bool is_sampler(const void *value);
 
 /* events.c. A marker stands for a launch that was cut, and answers as that would have. */
 void event_stand_in(cl_event marker, cl_event first_piece);
-/* Whether the program has user events that it has yet to set. */
+/* Whether the program has user events that it has yet to set, or has made fail. */
 bool user_events_pending(void);
+/* In the program's callback for a command that has not ended, where PoCL has other events locked.
+ */
+extern _Thread_local bool in_early_callback;
 cl_int event_status(cl_event event);

@@ -12,7 +12,7 @@
 
 typedef struct pass {
     station *station;
-    bool open, running, held;
+    bool open, running, held, unseen;
     instant now;
 } pass;
 
@@ -76,7 +76,9 @@ void command_free(command *command) {
 static bool waits_have_ended(command *command, station *station) {
     for (; command->wait_count; command->hears_of_wait = false) {
         cl_event last = command->waits[command->wait_count - 1];
-        if (event_status(last) > CL_COMPLETE) {
+        cl_int status = event_status(last);
+        command->doomed |= status < 0;
+        if (status > CL_COMPLETE) {
             if (!command->hears_of_wait)
                 pump_hear_of(station, last);
             command->hears_of_wait = true;
@@ -97,6 +99,7 @@ static bool has_ended(command *command, const pass *pass) {
         next.clReleaseEvent(command->event);
         command->event = NULL;
         command->began = 0;
+        command->doomed = false;
         return false;
     }
     took = command->launch ? launch_time(command->launch) : took;
@@ -138,6 +141,9 @@ static void pump_queue(queue *queue, pass *pass) {
             continue;
         }
         bool ready = waits_have_ended(each, pass->station);
+        if (each->doomed)
+            open_gate(each);
+        ready &= !each->doomed;
         bool waits = each->gate || !each->event;
         if (ready && waits && pass->open && !start(each, pass)) {
             retire(each);
@@ -150,7 +156,7 @@ static void pump_queue(queue *queue, pass *pass) {
             each->began = each->began || behind ? each->began : pass->now;
             load += each->launch ? slice_time : MIN(each->expected, slice_time);
             in_flight += queue->in_order || each->kind == COMMAND_WORK;
-            pass->running = true;
+            *(each->kind == COMMAND_WORK ? &pass->running : &pass->unseen) = true;
         }
         bool full = load >= slice_time && (queue->in_order || in_flight >= 2);
         if (full || each->kind == COMMAND_BARRIER || (queue->in_order && !runs) ||
@@ -170,12 +176,17 @@ static void run_pass(station *station) {
             LIST_REMOVE(each, link);
         queue_drop(each);
     }
-    lane_report(station->lane, pass.running, pass.held);
+    /* What was passed on may be waiting for what is held. */
+    lane_report(station->lane, pass.running || (pass.unseen && !pass.held), pass.held);
 }
 
 /* Whoever raises the count from 0 runs until it has answered every request. Acquire and release
  * hand the pump's state from one such thread to the next. */
 void pump(station *station) {
+    if (in_early_callback) {
+        lane_remind(station->lane, clock_now());
+        return;
+    }
     if (atomic_fetch_add_explicit(&station->requests, 1, memory_order_acq_rel))
         return;
     for (unsigned answered = 1; answered;) {

@@ -36,7 +36,7 @@ typedef struct member_header {
     uint16_t kind, version;
     uint32_t header_size;
     uint64_t size;
-    uint32_t packed_size, unknown[2], architecture, name[2];
+    uint32_t packed_size, options_at, unknown, architecture, name[2];
     uint64_t flags, reserved, unpacked_size;
 } member_header;
 
@@ -104,6 +104,25 @@ static char *unpack(const member *member, const char **obstacle) {
     return NULL;
 }
 
+/* The assembler's options, which are beside the text, and would be lost. `options_at` is the place
+ * in the header of their own place and length. */
+static bool has_options(const member *member) {
+    const char *start = member->bytes - member->header.header_size;
+    uint32_t span[2] = {0};
+    if (!range_fits(member->header.options_at, sizeof span, member->header.header_size))
+        return true;
+    if (member->header.options_at)
+        memcpy(span, start + member->header.options_at, sizeof span);
+    char text[256] = "", *rest = NULL;
+    if (span[1] >= sizeof text || !range_fits(span[0], span[1], member->header.header_size))
+        return true;
+    memcpy(text, start + span[0], span[1]);
+    for (char *word = strtok_r(text, " ", &rest); word; word = strtok_r(NULL, " ", &rest))
+        if (strcmp(word, "-v") != 0 && strcmp(word, "--generate-line-info") != 0)
+            return true;
+    return false;
+}
+
 /* Source for another architecture may have been compiled from other code, with other results. */
 static char *from_fatbin(const char *image, size_t size, unsigned architecture,
                          const char **obstacle) {
@@ -115,8 +134,10 @@ static char *from_fatbin(const char *image, size_t size, unsigned architecture,
     image += header.header_size;
     member cubin = choose(image, header.size, KIND_CUBIN, architecture, 0);
     member ptx = choose(image, header.size, KIND_PTX, architecture, rank_of(&cubin));
-    return ptx.bytes && (!cubin.bytes || rank_of(&ptx) == rank_of(&cubin)) ? unpack(&ptx, obstacle)
-                                                                           : NULL;
+    if (!ptx.bytes || (cubin.bytes && rank_of(&ptx) != rank_of(&cubin)))
+        return NULL;
+    *obstacle = "was built with options for ptxas, which rewriting would lose";
+    return has_options(&ptx) ? NULL : unpack(&ptx, obstacle);
 }
 
 char *image_find_ptx(const void *image, size_t size, unsigned architecture, const char **obstacle) {

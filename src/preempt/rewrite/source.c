@@ -90,20 +90,28 @@ static void examine_token(const token *each, bool is_first, findings *found) {
         examine_macro(each, found);
 }
 
-/* Passes over the code of the other kernels, where nothing could call them. */
-static void examine_tokens(const tokens *all, const char *kernel, findings *found) {
+static bool mentions(const tokens *all, const token *name) {
+    const token *each = all->first;
+    while (each < all->end && !token_equals(each, name))
+        each++;
+    return each < all->end;
+}
+
+/* Given a kernel, passes over the code of the others, where nothing could call them. */
+static void examine_tokens(const tokens *all, const tokens *others, const char *kernel,
+                           findings *found) {
     const token *skipped_until = all->first;
     for (const token *each = all->first; each < all->end; each++) {
         definition other;
         if (kernel && each >= skipped_until && token_is(each, "kernel __kernel") &&
             token_is(each + 1, "void") && each[2].length && !token_is(each + 2, kernel) &&
-            find_definition(all, each + 2, &other))
+            find_definition(all, each + 2, &other) && !mentions(others, each + 2))
             skipped_until = other.end;
         if (each >= skipped_until || each->in_directive)
             examine_token(each, each == all->first, found);
     }
     if (all->obscure)
-        found->obstacle = "has trigraphs, digraphs or split words";
+        found->obstacle = "has trigraphs, digraphs, split words or lone carriage returns";
 }
 
 static bool has_token(const token *from, const token *to, const char *choices) {
@@ -132,13 +140,14 @@ kernel_traits source_examine(const char *source, const char *others, const char 
     findings found = {0};
     kernel_traits traits = {.obstacle = "could not be read for lack of memory"};
     if (tokens_read(source, LANGUAGE_C, &lists[0]) && tokens_read(others, LANGUAGE_C, &lists[1])) {
-        bool own_pastes = has_token(lists[0].first, lists[0].end, "##");
-        bool pastes = own_pastes || has_token(lists[1].first, lists[1].end, "##");
-        examine_tokens(&lists[1], NULL, &found);
+        bool pastes = has_token(lists[0].first, lists[0].end, "##") ||
+                      has_token(lists[1].first, lists[1].end, "##");
+        examine_tokens(&lists[1], NULL, NULL, &found);
         findings ahead = found;
-        examine_tokens(&lists[0], NULL, &ahead);
-        bool separable = !own_pastes && !ahead.brackets_in_macro && *kernel;
-        examine_tokens(&lists[0], separable ? kernel : NULL, &found);
+        examine_tokens(&lists[0], NULL, NULL, &ahead);
+        bool separable =
+            !pastes && !ahead.brackets_in_macro && find_kernel(&lists[0], kernel, &(definition){0});
+        examine_tokens(&lists[0], &lists[1], separable ? kernel : NULL, &found);
         found.together |= pastes && could_paste(lists, 2, "barrier");
         traits = (kernel_traits){
             .obstacle = found.polls && found.loops_without_count ? "may wait for other work-groups"

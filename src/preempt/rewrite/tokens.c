@@ -104,6 +104,8 @@ bool tokens_read(const char *source, language language, tokens *result) {
     if (!append(result, &capacity, (token){.text = at}))
         return false;
     result->end--;
+    for (at = source; (at = strchr(at, '\r')); at++)
+        result->obscure |= at[1] != '\n';
     return true;
 }
 

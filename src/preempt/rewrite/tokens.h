@@ -19,7 +19,7 @@ typedef struct token {
 
 typedef struct tokens {
     token *first, *end;
-    bool obscure; /* it has trigraphs, digraphs or a token that spans lines, which are not read */
+    bool obscure; /* it has trigraphs, digraphs, split tokens or lone CRs, which are not read */
 } tokens;
 
 /* False if memory has run out. Free `first`. */

@@ -1,0 +1,295 @@
+/* The double's modules, libraries, launches, default streams and graphs. What it loads is never
+ * freed. With CARPOOL_DOUBLE_OLD set, it cannot compile a guard, and for a library says so late. */
+#include "cuda_double.h"
+
+#include <limits.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define BLOCKS_OF_A_STEP 4
+
+struct CUmod_st {
+    SLIST_ENTRY(CUmod_st) link;
+    SLIST_HEAD(, CUfunc_st) functions;
+    char *text; /* NULL for machine code, whose kernels do nothing */
+    bool compiles;
+};
+
+struct CUfunc_st {
+    SLIST_ENTRY(CUfunc_st) link;
+    char name[256];
+    CUmodule module;
+    routine *routine;
+    int attributes[CU_FUNC_ATTRIBUTE_MAX];
+};
+
+typedef struct launch {
+    CUfunction function;
+    unsigned grid[3], block[3];
+    uint64_t blocks_left;
+    char parameters[128];
+} launch;
+
+/* A graph has one launch. */
+static _Atomic(card_stream *) captured;
+static launch graph;
+static SLIST_HEAD(, CUmod_st) modules;
+int captures;
+
+card_stream *stream_for(CUstream stream) {
+    static card_stream *legacy[CARDS];
+    static _Thread_local card_stream *own[CARDS];
+    if (stream != CU_STREAM_LEGACY && stream != CU_STREAM_PER_THREAD)
+        return (card_stream *)stream;
+    card_stream **place = &(stream == CU_STREAM_LEGACY ? legacy : own)[current()];
+    if (!*place)
+        card_stream_create(current(), place);
+    return *place;
+}
+
+static void write_down(const char *name, const char *mode, const char *text) {
+    char path[PATH_MAX];
+    card_path(path, sizeof path, name);
+    FILE *file = fopen(path, mode);
+    if (!file || fprintf(file, "%s\n", text) < 0 || fclose(file))
+        abort();
+}
+
+/* Text goes to the file "module.ptx", for a test to assemble. */
+static verdict load(CUmodule *module, const char *image) {
+    CUmodule fresh = *module = calloc(1, sizeof *fresh);
+    if (!fresh)
+        abort();
+    SLIST_INSERT_HEAD(&modules, fresh, link);
+    if (strstr(image, ".version"))
+        write_down("module.ptx", "we", fresh->text = strdup(image));
+    fresh->compiles = !getenv("CARPOOL_DOUBLE_OLD") || !strstr(image, "carpool_guard");
+    return CARD_OK;
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    return IN_CONTEXT(CARD_CALL(load(module, image)))
+               ?: (*module)->compiles ? CUDA_SUCCESS
+                                      : CUDA_ERROR_UNSUPPORTED_PTX_VERSION;
+}
+
+CUresult cuLibraryLoadData(CUlibrary *library, const void *image, CUjit_option *options,
+                           void **values, unsigned count, CUlibraryOption *more, void **more_values,
+                           unsigned more_count) {
+    (void)options, (void)values, (void)count, (void)more, (void)more_values, (void)more_count;
+    return code(CARD_CALL(load((CUmodule *)library, image)));
+}
+
+CUresult cuModuleUnload(CUmodule module) {
+    return code(REQUIRE(module, CARD_OK));
+}
+
+CUresult cuLibraryUnload(CUlibrary library) {
+    return cuModuleUnload((CUmodule)library);
+}
+
+static verdict find(CUfunction *function, CUmodule module, const char *name) {
+    CUfunction each = SLIST_FIRST(&module->functions);
+    while (each && strcmp(each->name, name) != 0)
+        each = SLIST_NEXT(each, link);
+    if (!each) {
+        routine *routine = module->text ? routine_read(module->text, name) : NULL;
+        if ((module->text && !routine) || !(each = calloc(1, sizeof *each)))
+            return CARD_FAULT;
+        snprintf(each->name, sizeof each->name, "%s", name);
+        each->module = module;
+        each->routine = routine;
+        SLIST_INSERT_HEAD(&module->functions, each, link);
+    }
+    *function = each;
+    return CARD_OK;
+}
+
+static CUfunction function_of(const void *handle) {
+    return as_pointer((uintptr_t)handle & ~(uintptr_t)1);
+}
+
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    return IN_CONTEXT(CARD_CALL(find(function, (CUmodule)function_of(module), name)));
+}
+
+/* The handle of a kernel, and that of a library's module, is the other's plus one. */
+CUresult cuLibraryGetKernel(CUkernel *kernel, CUlibrary library, const char *name) {
+    CUfunction function = NULL;
+    CUresult result = code(CARD_CALL(find(&function, (CUmodule)library, name)));
+    *kernel = as_pointer((uintptr_t)function + 1);
+    return result;
+}
+
+CUresult cuLibraryGetModule(CUmodule *module, CUlibrary library) {
+    *module = as_pointer((uintptr_t)library + 1);
+    return IN_CONTEXT(CARD_OK);
+}
+
+CUresult cuKernelGetFunction(CUfunction *function, CUkernel kernel) {
+    *function = function_of(kernel);
+    return IN_CONTEXT(REQUIRE((uintptr_t)kernel % 2, CARD_OK));
+}
+
+CUresult cuKernelGetAttribute(int *value, CUfunction_attribute attribute, CUkernel kernel,
+                              CUdevice device) {
+    *value = function_of(kernel)->attributes[attribute];
+    return !function_of(kernel)->module->compiles
+               ? CUDA_ERROR_UNSUPPORTED_PTX_VERSION
+               : code(REQUIRE((uintptr_t)kernel % 2 && device >= DEVICE_BASE, CARD_OK));
+}
+
+CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfunction function) {
+    *value = function_of(function)->attributes[attribute];
+    return code(REQUIRE(function == function_of(function), CARD_OK));
+}
+
+CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute, int value) {
+    function_of(function)->attributes[attribute] = value;
+    return code(REQUIRE(function == function_of(function), CARD_OK));
+}
+
+CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t *offset, size_t *size) {
+    return routine_parameter(function->routine, index, offset, size) ? CUDA_SUCCESS
+                                                                     : CUDA_ERROR_INVALID_VALUE;
+}
+
+/* Stands for the one kernel that Carpool has. */
+static verdict run_atomic(card_stream *stream, void **arguments) {
+    const uint64_t mask = CARD_RUBBISH * (uint64_t)0x0101010101010101;
+    uint64_t value = *(uint64_t *)arguments[2], compare = *(uint64_t *)arguments[3];
+    unsigned operation = *(unsigned *)arguments[4], width = *(unsigned *)arguments[5];
+    char *word = card_touch(stream, *(void **)arguments[0], width, operation != 0);
+    char *result = card_touch(stream, *(void **)arguments[1], sizeof value, true);
+    if (!word || !result || (uintptr_t)word % width || operation > 6)
+        return card_violation("a kernel touches aligned words that are mapped for its card");
+    unsigned shift = (unsigned)((uintptr_t)word % 8 * 8);
+    uint64_t ones = width == 8 ? UINT64_MAX : UINT32_MAX, old = 0, next = 0;
+    _Atomic uint64_t *whole = (_Atomic uint64_t *)(word - shift / 8);
+    uint64_t seen = *whole;
+    do {
+        old = (seen ^ mask) >> shift & ones;
+        uint64_t outcomes[] = {
+            old,         old + value, value,      old == (compare & ones) ? value : old,
+            old & value, old | value, old ^ value};
+        next = seen ^ ((outcomes[operation] ^ old) & ones) << shift;
+    } while (!atomic_compare_exchange_weak(whole, &seen, next));
+    memcpy(result, &old, sizeof old);
+    return CARD_OK;
+}
+
+/* The last block runs first. */
+static bool run_step(card_stream *stream, void *context) {
+    launch *job = context;
+    for (int i = 0; i < BLOCKS_OF_A_STEP && job->blocks_left; i++)
+        routine_run_block(job->function->routine, stream, job->parameters, job->grid, job->block,
+                          --job->blocks_left);
+    if (job->blocks_left)
+        return true;
+    free(job);
+    return false;
+}
+
+/* Each kernel's name goes to the file "launches". */
+static verdict start(card_stream *stream, const launch *job) {
+    launch *copy = malloc(sizeof *copy);
+    if (!copy)
+        abort();
+    *copy = *job;
+    write_down("launches", "ae", job->function->name);
+    card_queue_task(stream, run_step, copy);
+    return CARD_OK;
+}
+
+static verdict take_launch(const CUlaunchConfig *shape, CUfunction function, void **arguments,
+                           void **extra) {
+    card_stream *stream = stream_for(shape->hStream);
+    launch job = {function,
+                  {shape->gridDimX, shape->gridDimY, shape->gridDimZ},
+                  {shape->blockDimX, shape->blockDimY, shape->blockDimZ},
+                  0,
+                  {0}};
+    if (strcmp(function->name, "carpool_atomic") == 0)
+        return REQUIRE(shape->gridDimX * shape->blockDimX == 1 && !extra,
+                       run_atomic(stream, arguments));
+    if (!function->module->compiles ||
+        (int)shape->sharedMemBytes >
+            function->attributes[CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES])
+        return card_violation("a kernel has been compiled, and allowed its shared memory");
+    size_t offset = 0, size = 0;
+    for (size_t i = 0; function->routine && routine_parameter(function->routine, i, &offset, &size);
+         i++)
+        memcpy(job.parameters + offset, extra ? (char *)extra[1] + offset : arguments[i], size);
+    if (extra && *(size_t *)extra[3] != offset + size)
+        return card_violation("a buffer of parameters has their size");
+    job.blocks_left = function->routine ? (uint64_t)job.grid[0] * job.grid[1] * job.grid[2] : 0;
+    if (stream != captured)
+        return start(stream, &job);
+    graph = job;
+    return CARD_OK;
+}
+
+static CUresult launch_on(CUstream unnamed, CUlaunchConfig shape, CUfunction function,
+                          void **arguments, void **extra) {
+    shape.hStream = shape.hStream ? shape.hStream : unnamed;
+    return !function ? CUDA_ERROR_INVALID_HANDLE
+                     : IN_CONTEXT(
+                           CARD_CALL(take_launch(&shape, function_of(function), arguments, extra)));
+}
+
+#define SHAPE_PARAMETERS                                                                           \
+    unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned x, unsigned y, unsigned z,         \
+        unsigned shared, CUstream stream
+#define SHAPE ((CUlaunchConfig){grid_x, grid_y, grid_z, x, y, z, shared, stream, NULL, 0})
+
+CUresult cuLaunchKernel(CUfunction function, SHAPE_PARAMETERS, void **arguments, void **extra) {
+    return launch_on(CU_STREAM_LEGACY, SHAPE, function, arguments, extra);
+}
+
+CUresult cuLaunchKernel_ptsz(CUfunction function, SHAPE_PARAMETERS, void **arguments,
+                             void **extra) {
+    return launch_on(CU_STREAM_PER_THREAD, SHAPE, function, arguments, extra);
+}
+
+CUresult cuLaunchCooperativeKernel(CUfunction function, SHAPE_PARAMETERS, void **arguments) {
+    return launch_on(CU_STREAM_LEGACY, SHAPE, function, arguments, NULL);
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *shape, CUfunction function, void **arguments,
+                          void **extra) {
+    return launch_on(CU_STREAM_LEGACY, *shape, function, arguments, extra);
+}
+
+static verdict set_capture(card_stream *stream) {
+    captured = stream;
+    captures = stream != NULL;
+    return CARD_OK;
+}
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+    return IN_CONTEXT(
+        CARD_CALL(REQUIRE(mode == CU_STREAM_CAPTURE_MODE_GLOBAL, set_capture(stream_for(stream)))));
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *made) {
+    *made = (CUgraph)&graph;
+    return IN_CONTEXT(CARD_CALL(REQUIRE(stream_for(stream) == captured, set_capture(NULL))));
+}
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+    *status = stream && (card_stream *)stream == captured;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph made,
+                                     unsigned long long flags) {
+    *executable = (CUgraphExec)made;
+    return IN_CONTEXT(REQUIRE(!flags, CARD_OK));
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+    return IN_CONTEXT(
+        CARD_CALL(start(stream_for(stream ? stream : CU_STREAM_LEGACY), (launch *)executable)));
+}
