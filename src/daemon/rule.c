@@ -68,18 +68,26 @@ static bool has_shares(rank rank) {
     return any && rank.end - rank.first > 1;
 }
 
-/* One that was idle is owed at most two quanta. */
+/* By those that contended until now, so that one that was idle is owed at most two quanta. */
+static void level_leads(rank rank) {
+    const rider *least = NULL;
+    EACH(rider, rank)
+        if (rider->contended && (!least || rider->lead < least->lead))
+            least = rider;
+    double base = least ? least->lead : 0;
+    EACH(rider, rank)
+        rider->lead = MAX(rider->lead - base, -2.0 * QUANTUM / weight_of(rider));
+}
+
 static rider *choose_holder(rank rank, instant now) {
     rider *least = NULL, *holder = NULL;
+    level_leads(rank);
     EACH(rider, rank) {
         if (contends(rider) && (!least || rider->lead < least->lead))
             least = rider;
         if (contends(rider) && rider->holds && rider->open && now < rider->changed + QUANTUM)
             holder = rider;
     }
-    double base = least ? least->lead : 0;
-    EACH(rider, rank)
-        rider->lead = MAX(rider->lead - base, -2.0 * QUANTUM / weight_of(rider));
     return holder ? holder : least;
 }
 
@@ -139,8 +147,9 @@ instant rule_decide(rider **riders, size_t count, instant now) {
             rider->mode = gated || is_capped(rider)   ? SEAT_GATED
                           : rank.end < riders + count ? SEAT_WATCHED
                                                       : SEAT_ALONE;
-            rider->occupies = rider->busy && (rider->open || rider->running);
-            outranked |= contends(rider);
+            bool overstays = rider->running && now < rider->changed + LONGEST_CHARGE;
+            rider->occupies = rider->busy && (rider->open || overstays);
+            outranked |= rider->contended = contends(rider);
             next = MIN(next, when_cap_turns(rider, now));
         }
     }

@@ -10,6 +10,9 @@
 #define CAP_PERIOD (40 * MILLISECOND) /* in which a capped job runs and rests once */
 #define DRAIN_PATIENCE SECOND         /* for an equal's last command to end */
 
+/* A job that is held pays for a command for no longer: that may be waiting for the job's next. */
+#define LONGEST_CHARGE (5 * SECOND)
+
 /* One job on one device. All zeros is a valid start. */
 typedef struct rider {
     /* Given. */
@@ -23,6 +26,7 @@ typedef struct rider {
 
     /* Kept from one decision to the next. */
     bool occupies;  /* time is charged to it */
+    bool contended; /* it was busy, and not exhausted */
     bool exhausted; /* it rests until it has no deficit */
     bool holds;     /* among those that share, it is the one to run */
     double lead;    /* its time over its weight, less that of the contender with the least */

@@ -8,16 +8,16 @@
 #include <stdint.h>
 
 #define DRIVER_LIBRARY "libcuda.so.1"
-#define HOOK_WORDS 14
+#define HOOK_WORDS 16
 
 typedef uintptr_t word;
 
 #define HOOK_PARAMETERS                                                                            \
     word a, word b, word c, word d, word e, word f, word g, word h, word i, word j, word k,        \
-        word l, word m, word n
+        word l, word m, word n, word o, word p
 #define SPREAD(w)                                                                                  \
     (w)[0], (w)[1], (w)[2], (w)[3], (w)[4], (w)[5], (w)[6], (w)[7], (w)[8], (w)[9], (w)[10],       \
-        (w)[11], (w)[12], (w)[13]
+        (w)[11], (w)[12], (w)[13], (w)[14], (w)[15]
 
 typedef unsigned entry_point(HOOK_PARAMETERS);
 

@@ -8,7 +8,10 @@
 #include <cuda.h>
 #include <hip/hip_runtime_api.h>
 
-#define SAME_VALUE(ours, theirs, value) _Static_assert((long)(ours) == (long)(theirs), #theirs);
+/* Some are pointers, which clang would not take in the assertion itself. */
+#define SAME_VALUE(ours, theirs, value)                                                            \
+    _Static_assert(__builtin_constant_p((long)(theirs)) ? (long)(ours) == (long)(theirs) : 0,      \
+                   #theirs);
 #define SAME_SIZE(ours, theirs) _Static_assert(sizeof(ours) == sizeof(theirs), #theirs)
 #define SAME_FIELD(ours, our_field, theirs, their_field)                                           \
     _Static_assert(offsetof(ours, our_field) == offsetof(theirs, their_field) &&                   \

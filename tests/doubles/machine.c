@@ -116,8 +116,11 @@ bool routine_parameter(const routine *routine, size_t index, size_t *offset, siz
     return true;
 }
 
+/* Not strncmp(), which the sanitizers make very slow. */
 static bool is(const instruction *instruction, const char *start) {
-    return strncmp(instruction->code, start, strlen(start)) == 0;
+    for (const char *code = instruction->code; *start && *start == *code; code++)
+        start++;
+    return !*start;
 }
 
 static uint64_t access_memory(card_stream *stream, uint64_t address, unsigned bits,
@@ -148,7 +151,7 @@ static uint64_t compute(const instruction *next, const uint64_t v[OPERANDS]) {
     if (!is(next, "setp.eq") && !is(next, "setp.ne") && !is(next, "setp.lt"))
         card_violation("a kernel has only instructions that the double knows");
     bool holds = is(next, "setp.lt") ? v[1] < v[2] : (v[1] == v[2]) == is(next, "setp.eq");
-    return holds && (v[3] || !strstr(next->code, ".and"));
+    return holds && (v[3] || !next->operands[3].name);
 }
 
 /* Gives the barrier that it stops at, or NULL if it has ended. */

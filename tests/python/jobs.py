@@ -1,6 +1,7 @@
 """Programs under `carpool run`, and rivals for them."""
 
 import os
+import tempfile
 
 from support import COMMAND, eventually, listing, row_of
 
@@ -37,7 +38,10 @@ def pester(spawn, device):
 
 def occupy(spawn, device, *options):
     """A job that keeps the device until it is told `programs.vacate()`."""
-    rival = start(spawn, device, *(options or ("--priority", "high")))
+    apart = {}
+    if device.is_double:  # so that its work alone stalls
+        apart["CARPOOL_DOUBLE_FOLDER"] = tempfile.mkdtemp(dir=os.environ["CARPOOL_DOUBLE_FOLDER"])
+    rival = start(spawn, device, *(options or ("--priority", "high")), **apart)
     rival("programs.occupy()")
     reaches(rival, "running")
     return rival

@@ -375,8 +375,8 @@ def rounds(count=None, until=None):
     """Steps on, and gives how often."""
     kernel, buffer, done = kernel_of(GROUPED), fresh(), 0
     while done != count and not (until and until()):
-        for _ in range(8):
-            launch(kernel, buffer, done, size=(ITEMS // 4,))
+        for _ in range(50):
+            launch(kernel, buffer, done, size=(ITEMS // 8,))
         queue.finish()
         done += 1
     return done, read(buffer)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import carpool
+from cuda_headers import PTXAS
 from devices import DOUBLED, Device, Ordinary, free_on_card, in_child, queue_fill, set_fuse
 from support import KIB, MIB, Child, eventually, noise, used
 from test_atomics import check_every_operation
@@ -198,10 +199,9 @@ def atomics_on_a_card(far, device):
 def test_a_word_on_a_card_has_the_cards_atomics_or_none(device, drive, folder):
     drive(atomics_on_a_card, device)
     if device.kind == "cuda" and device.is_double:
-        (ptxas,) = Path(np.__file__).parents[1].glob("triton/backends/nvidia/bin/ptxas")
         for target in ("sm_75", "sm_90"):
             source = folder / "cards" / "module.ptx"
-            subprocess.check_call([ptxas, f"-arch={target}", source, "-o", folder / "module.cubin"])
+            subprocess.check_call([PTXAS, f"-arch={target}", source, "-o", folder / "module.cubin"])
 
 
 @in_child

@@ -44,6 +44,7 @@ cu_result gate_enter(const passage *passage);
 void gate_leave(const passage *passage);
 /* In place of the second: makes the call, follows it, and leaves. */
 cu_result gate_submit(const intercepted *call, passage *passage);
-/* False if less than `room` is not left in flight before the lane closes, or in good time. */
-bool gate_await_room(const passage *passage, instant room);
+/* Waits until less than `room` is in flight. False if the lane closes first, or the limit passes,
+ * which it sets if that is 0. */
+bool gate_await_room(const passage *passage, instant room, instant *limit);
 void pause_briefly(unsigned *round);

@@ -15,16 +15,15 @@ void pause_briefly(unsigned *round) {
         nanosleep(&(struct timespec){.tv_nsec = 20 * MICROSECOND}, NULL);
 }
 
-bool gate_await_room(const passage *passage, instant room) {
+bool gate_await_room(const passage *passage, instant room, instant *limit) {
     lane *lane = passage->context->card->lane;
-    instant limit = 0;
     for (unsigned round = 0; lane_mode(lane) == SEAT_GATED && lane_is_open(lane);
          pause_briefly(&round)) {
         instant remaining = flights_remaining(passage);
         if (remaining < room)
             return true;
-        limit = limit ? limit : clock_now() + 2 * remaining + GATE_PATIENCE;
-        if (clock_now() >= limit)
+        *limit = *limit ? *limit : clock_now() + 2 * remaining + GATE_PATIENCE;
+        if (clock_now() >= *limit)
             break;
     }
     return false;
@@ -34,12 +33,12 @@ bool gate_await_room(const passage *passage, instant room) {
  * would let it stand in the way of the job that it waits for. */
 cu_result gate_enter(const passage *passage) {
     card *card = passage->context->card;
-    for (;;) {
+    for (instant limit = 0;;) {
         cu_result result = swap_enter();
         if (result)
             return result;
         lane_arrive(card->lane);
-        gate_await_room(passage, WINDOW);
+        gate_await_room(passage, WINDOW, &limit);
         if (lane_is_open(card->lane))
             return 0;
         flights_count_held(card, 1);

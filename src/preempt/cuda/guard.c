@@ -185,7 +185,7 @@ static bool see_through(attempt *job) {
  */
 static bool await_empty_stream(passage *passage, cu_result *result) {
     flight_add(passage, 0);
-    while (!gate_await_room(passage, 1)) {
+    for (instant limit = 0; !gate_await_room(passage, 1, &limit);) {
         if (lane_is_open(passage->context->card->lane))
             return false;
         gate_leave(passage);

@@ -12,7 +12,7 @@
 #define NAME(symbol, ...) #symbol,
 #define DEFINE(symbol, ...)                                                                        \
     static unsigned stub_##symbol(HOOK_PARAMETERS) {                                               \
-        return forward(HOOK_##symbol, (word[]){a, b, c, d, e, f, g, h, i, j, k, l, m, n});         \
+        return forward(HOOK_##symbol, (word[]){a, b, c, d, e, f, g, h, i, j, k, l, m, n, o, p});   \
     }                                                                                              \
     __attribute__((visibility("default"), alias("stub_" #symbol))) entry_point symbol;
 
