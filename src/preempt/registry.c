@@ -12,6 +12,7 @@ static bool lock_unless_empty(registry *registry) {
 
 static void take_out(registry *registry, registered *record) {
     tdelete(record, &registry->tree, compare_ids);
+    WRITE(registry->removals, READ(registry->removals) + 1);
     atomic_fetch_sub_explicit(&registry->count, 1, memory_order_relaxed);
 }
 
@@ -39,8 +40,20 @@ static void *adjust(registry *registry, const void *handle, int change) {
     return found;
 }
 
+/* A launch finds the same few records again and again, so each thread keeps its latest. */
 void *registry_find(registry *registry, const void *handle) {
-    return adjust(registry, handle, 0);
+    static _Thread_local struct finding {
+        const struct registry *registry;
+        const void *handle;
+        uint64_t removals;
+        void *record;
+    } latest[16];
+    struct finding *own = &latest[(uintptr_t)registry / sizeof *registry % COUNT_OF(latest)];
+    uint64_t removals = READ(registry->removals);
+    if (!own->record || own->registry != registry || own->handle != handle ||
+        own->removals != removals || lanes_are_inherited())
+        *own = (struct finding){registry, handle, removals, adjust(registry, handle, 0)};
+    return own->record;
 }
 
 void *registry_retain(registry *registry, const void *handle) {

@@ -15,7 +15,9 @@ typedef struct registered {
 typedef struct registry {
     pthread_mutex_t lock;
     void *tree;
-    _Atomic unsigned count; /* relaxed: whoever has a handle has seen it added */
+    /* Relaxed: whoever has a handle has seen it added, and any earlier one like it removed. */
+    _Atomic unsigned count;
+    _Atomic uint64_t removals;
 } registry;
 
 #define REGISTRY                                                                                   \

@@ -48,9 +48,9 @@ typedef struct queue {
     /* Held across a call that does not block, so that the pump's order is the driver's. */
     pthread_mutex_t lock;
     bool closed;
-    bool has_unseen; /* commands that no marker follows yet */
+    uint64_t unseen; /* commands that no marker follows yet */
     bool listed;     /* among the station's unseen, which makes the lane busy */
-    instant marked_at;
+    instant marked_at, mark_interval;
     unsigned passing;       /* calls that are being passed on */
     cl_command_queue spare; /* for the later pieces of launches */
     LIST_ENTRY(queue) unseen_link;

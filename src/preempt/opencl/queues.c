@@ -3,8 +3,11 @@
 
 #include <stdlib.h>
 
-/* Between our markers in a queue, which is also how exactly a lone job's time is known. */
+/* Between our markers in a queue, which is also how exactly a lone job's time is known. It
+ * doubles while commands keep coming. */
 #define MARK_INTERVAL (2 * MILLISECOND)
+#define LONGEST_MARK_INTERVAL (16 * MILLISECOND)
+#define BUSY_STREAM 32 /* commands in an interval */
 
 static registry queues = REGISTRY;
 
@@ -22,11 +25,12 @@ void queue_drop(queue *queue) {
 }
 
 void queue_note_unseen(queue *queue) {
-    queue->has_unseen = true;
+    queue->unseen++;
     if (queue->listed)
         return;
     station *station = queue->station;
     queue->listed = true;
+    queue->mark_interval = MARK_INTERVAL;
     atomic_fetch_add_explicit(&queue->references, 1, memory_order_relaxed);
     lane_arrive(station->lane);
     pthread_mutex_lock(&station->lock);
@@ -36,8 +40,8 @@ void queue_note_unseen(queue *queue) {
 }
 
 void queue_mark_unseen(queue *queue) {
-    command *marker = queue->has_unseen && !queue->closed ? calloc(1, sizeof *marker) : NULL;
-    queue->has_unseen = false;
+    command *marker = queue->unseen && !queue->closed ? calloc(1, sizeof *marker) : NULL;
+    queue->unseen = 0;
     if (!marker)
         return;
     *marker = (command){.queue = queue, .kind = COMMAND_UNSEEN, .expected = NEVER};
@@ -64,12 +68,15 @@ instant queues_mark_unseen(station *station) {
     instant again = NEVER, now = clock_now();
     LIST_FOREACH_SAFE(each, &taken, unseen_link, following) {
         pthread_mutex_lock(&each->lock);
-        instant due = each->marked_at + MARK_INTERVAL;
-        bool stays = now < due || each->has_unseen;
-        if (now >= due)
+        instant due = each->marked_at + each->mark_interval;
+        bool stays = now < due || each->unseen;
+        if (now >= due) {
+            each->mark_interval = MIN(each->mark_interval * (1 + (each->unseen >= BUSY_STREAM)),
+                                      LONGEST_MARK_INTERVAL);
             queue_mark_unseen(each);
+        }
         if ((each->listed = stays)) {
-            again = MIN(again, now < due ? due : now + MARK_INTERVAL);
+            again = MIN(again, now < due ? due : now + each->mark_interval);
             pthread_mutex_lock(&station->lock);
             LIST_INSERT_HEAD(&station->unseen, each, unseen_link);
             pthread_mutex_unlock(&station->lock);
