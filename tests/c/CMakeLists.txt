@@ -26,6 +26,8 @@ add_executable(check_copy check_copy.c)
 target_link_libraries(check_copy PRIVATE carpool_base)
 add_test(NAME check_copy COMMAND check_copy)
 
+add_executable(check_dlsym check_dlsym.c) # scripts/test runs it for arm64
+
 add_test(NAME no_violations COMMAND sh -c "! { cat violations && rm violations; } 2>/dev/null"
          WORKING_DIRECTORY ${cards})
 

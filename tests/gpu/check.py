@@ -43,20 +43,22 @@ def plan(folder, rehearse, doubles):
     pytest += ["-v", "-ra", "--no-header", "--tb=short", "--timeout=60", "--kind=cuda", *drivers]
     models = ["--model", folder / "6", "--model", folder / "12"]
     return {
-        "machine": (30, [[sys.executable, "-c", MACHINE], [*CARPOOL, "devices"]]),
-        "questions": (40, [[sys.executable, ROOT / "tests/gpu/questions.py"]]),
-        "bench": (50, [[*CARPOOL, "bench", "alloc", "sleep", "load", "--device", "cuda:0"]]),
-        "pytorch": (85, [[*pytest, "tests/python/test_torch_groups.py"]]),
-        "conformance": (125, [[*pytest, "tests/python/test_conformance.py"]]),
+        "machine": (20, [[sys.executable, "-c", MACHINE], [*CARPOOL, "devices"]]),
+        "questions": (30, [[sys.executable, ROOT / "tests/gpu/questions.py"]]),
+        "bench": (40, [[*CARPOOL, "bench", "alloc", "sleep", "load", "--device", "cuda:0"]]),
+        "pytorch": (70, [[*pytest, "tests/python/test_torch_groups.py"]]),
+        "conformance": (95, [[*pytest, "tests/python/test_conformance.py"]]),
         "transfers": (
-            70,
+            55,
             [
                 [sys.executable, ROOT / "tests/gpu/transfers.py"],
                 [*pytest, "-k", "not ucx", "tests/python/test_card_transfers.py"],
             ],
         ),
+        "preemption": (50, [[*pytest, "tests/python/test_preempt_cuda.py"]]),
+        "latency": (60, [[sys.executable, ROOT / "tests/gpu/latency.py"]]),
         "switch": (
-            70,
+            50,
             [
                 [sys.executable, "-c", MODELS, folder],
                 [*CARPOOL, "bench", "switch", *models, "--device", "host" if rehearse else "cuda"],

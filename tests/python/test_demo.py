@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 
+import pytest
 import transformers
 
 import carpool
@@ -57,3 +58,10 @@ def test_decode_can_run_on_another_host(spawn, distilgpt2):
             assert decode.wait(30) == 0
         finally:
             decode.kill()
+
+
+@pytest.mark.kinds("opencl")
+def test_the_second_act_gives_three_latencies(device):
+    program = [sys.executable, ROOT / "examples" / "preemption" / "demo.py", "--requests", "5"]
+    output = subprocess.check_output(program, text=True)
+    assert len(re.findall(r"\d\.\d +\d+\.\d\n", output)) == 3 and "checked their results" in output
