@@ -155,7 +155,7 @@ void passenger_destroy(passenger *passenger) {
     fd_close(&passenger->bell);
     if (passenger->board)
         leave_board(passenger);
-    if (passenger->party && --passenger->party->references == 0) {
+    if (vehicle && passenger->party && --passenger->party->references == 0) {
         LIST_REMOVE(passenger->party, link);
         free(passenger->party);
         vehicle->party_count--;

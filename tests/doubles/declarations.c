@@ -37,7 +37,7 @@ SAME_SIZE(cu_launch_attribute, CUlaunchAttribute);
 SAME_SIZE(cu_flat_array, CUDA_ARRAY_DESCRIPTOR);
 SAME_SIZE(cu_array, CUDA_ARRAY3D_DESCRIPTOR);
 SAME_FIELD(cu_launch, grid[2], CUlaunchConfig, gridDimZ);
-SAME_FIELD(cu_launch, stream, CUlaunchConfig, hStream);
+SAME_FIELD(cu_launch, stream, CUlaunchConfig, hStream); // NOLINT(bugprone-sizeof-expression)
 SAME_FIELD(cu_launch, attribute_count, CUlaunchConfig, numAttrs);
 SAME_FIELD(cu_flat_array, channels, CUDA_ARRAY_DESCRIPTOR, NumChannels);
 SAME_FIELD(cu_array, channels, CUDA_ARRAY3D_DESCRIPTOR, NumChannels);

@@ -75,7 +75,7 @@ def test_the_pool_has_the_size_asked_for(daemon, size, expected):
         (["daemon", "--pool", "opencl:7=1G"], 1, "cannot use opencl"),
         (["daemon", "--quota", "nobody-at-all@1G"], 1, 'no user "nobody-at-all"'),
         (["daemon", "--quota", "tpu=1G"], 1, 'no device "tpu"'),
-        (["set", "1"], 2, "--priority or --memory"),
+        (["set", "1"], 2, "--max-share or --memory"),
         (["set", "1", "--priority", "urgent"], 1, "not a priority"),
         (["set", "1", "--memory", "lots"], 1, "not a size"),
         (["set", "absent", "--priority", "-3"], 1, "no such job"),

@@ -104,7 +104,7 @@ static cu_result give(const intercepted *call, cu_stream stream, uint64_t likene
 cu_result handle_work(const intercepted *call) {
     uint64_t size = call->hook->size < 0 ? 0 : call->words[call->hook->size];
     return give(call, stream_of(call),
-                size ? mix(call->id * 64, (uint64_t)__builtin_clzll(size)) : 0, NULL);
+                size ? mix((uint64_t)call->id * 64, (uint64_t)__builtin_clzll(size)) : 0, NULL);
 }
 
 cu_result handle_launch_graph(const intercepted *call) {

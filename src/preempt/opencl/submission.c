@@ -88,7 +88,7 @@ cl_int submission_end(submission *job, cl_int result) {
         queue_note_unseen(queue);
         pthread_mutex_unlock(&queue->lock);
     }
-    if (!command)
+    if (!queue || !command)
         return result;
     cl_event event = command->event;
     if (result == CL_SUCCESS) {

@@ -63,8 +63,11 @@ static void *find_hooked(void *handle, const char *name) {
     hook_id id = hook_named(name);
     void *drivers = (void *)driver_function(id), *ours = (void *)stub_of(id);
     void *found = real_dlsym()(handle, name);
-    if (found == ours && !drivers)
-        return real_dlsym()(RTLD_NEXT, name);
+    if (found == ours && !drivers) {
+        /* Volatile, since a tail call would ask on the program's behalf, and find ours again. */
+        void *volatile next = real_dlsym()(RTLD_NEXT, name);
+        return next;
+    }
     return found && found == drivers ? ours : found;
 }
 

@@ -110,6 +110,7 @@ char *includes_gather(const char *source, const char *options) {
     gathering job = {open_memstream(&text, &size), {"."}, 1, {{0}}, 0};
     bool good = job.out && words && read_options(&job, words) && follow(&job, source, ".");
     for (size_t i = 0; i < job.file_count; i++) {
+        // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the files that this adds are freed in turn
         good = good && follow(&job, job.files[i].text, job.files[i].folder);
         free(job.files[i].text);
         free(job.files[i].folder);
