@@ -97,6 +97,7 @@ set_target_properties(carpool_loader PROPERTIES C_VISIBILITY_PRESET hidden)
 target_link_libraries(carpool_loader PUBLIC carpool_base carpool PkgConfig::jansson)
 
 add_subdirectory(src/preempt)
+add_subdirectory(src/shmem)
 
 folder_sources(sources src/cli src/daemon)
 add_executable(carpool_command ${sources})

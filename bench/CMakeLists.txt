@@ -8,3 +8,6 @@ endif()
 
 add_executable(bench_kernels kernels.c)
 target_link_libraries(bench_kernels PRIVATE OpenCL)
+
+add_executable(bench_shmem shmem.c) # for the linters; the benchmark builds it with each wrapper
+target_link_libraries(bench_shmem PRIVATE carpool_shmem)

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import network
+import openshmem
 import pool
 import preemption
 import segments
@@ -33,6 +34,8 @@ SUITES = (
     "preempt",
     "unrivalled",
     "shares",
+    "shmem",
+    "shmem_tcp",
 )
 
 
@@ -124,7 +127,7 @@ def main() -> int:
         for suite in arguments.suites or SUITES:
             (run,) = (
                 vars(each)[suite]
-                for each in (transfers, network, segments, pool, preemption)
+                for each in (transfers, network, segments, pool, preemption, openshmem)
                 if suite in vars(each)
             )
             for result in run(daemon_pid) if suite == "idle" else run():

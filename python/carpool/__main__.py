@@ -1,17 +1,29 @@
-"""Runs the `carpool` command that is installed inside this package."""
+"""Runs the commands that are installed inside this package."""
 
 import os
 import signal
 import sys
 
 
-def main() -> None:
-    command = os.path.join(os.path.dirname(__file__), "bin", "carpool")
+def _become(name: str) -> None:
+    command = os.path.join(os.path.dirname(__file__), "bin", name)
     for ignored_by_python in signal.SIGPIPE, signal.SIGXFSZ:
         signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execv(command, [name, *sys.argv[1:]])
+
+
+def main() -> None:
     if sys.argv[1:2] == ["bench"]:
         os.environ.setdefault("CARPOOL_PYTHON", sys.executable)
-    os.execv(command, ["carpool", *sys.argv[1:]])
+    _become("carpool")
+
+
+def oshcc() -> None:
+    _become("carpool-oshcc")
+
+
+def oshcxx() -> None:
+    _become("carpool-oshc++")
 
 
 if __name__ == "__main__":

@@ -11,7 +11,9 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/param.h>
 #include <sys/random.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -120,6 +122,14 @@ int random_fill(void *bytes, size_t size) {
         if (errno != EINTR)
             return fail_errno("cannot get random bytes");
     return 0;
+}
+
+void allow_more_fds(uint64_t more) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) || limit.rlim_cur >= limit.rlim_max)
+        return;
+    limit.rlim_cur += MIN(more, limit.rlim_max - limit.rlim_cur);
+    setrlimit(RLIMIT_NOFILE, &limit);
 }
 
 int path_beside_code(const char *relative, char path[PATH_MAX]) {

@@ -29,6 +29,9 @@ int blob_read(int fd, void **bytes, size_t *size);
 /* Closes every fd but the standard three and `kept`, which may be -1. */
 void close_other_fds(int kept);
 
+/* Raises the soft limit on fds by `more`, as far as the hard one allows. */
+void allow_more_fds(uint64_t more);
+
 /* A path relative to the folder of the library or program that has this code. */
 int path_beside_code(const char *relative, char path[PATH_MAX]);
 

@@ -48,6 +48,13 @@ int carpool_private_buffer_alloc(uint64_t size, const carpool_buffer_options *op
 /* Fails as an allocation would for its options alone. */
 int carpool_private_buffer_check(const carpool_buffer_options *options);
 
+struct hold;
+
+/* Counts host memory that the caller makes itself against the pool and the quotas, as a buffer that
+ * never sleeps. Refunding NULL does nothing. */
+int carpool_private_charge(uint64_t size, struct hold **charge);
+void carpool_private_refund(struct hold *charge);
+
 /* What this process has at an address. All is zero if that is not pool memory. */
 typedef struct memory_facts {
     bool attached; /* it is in a segment that is open */
@@ -81,6 +88,9 @@ struct allowance;
 int carpool_private_set_job(const char *job, const struct job_settings *change);
 int carpool_private_command_job(const char *job, bool wake, double timeout);
 
+/* Unless the environment names a job, later connections join the one with this name and run. */
+void carpool_private_suggest_job(const char *name, uint64_t run);
+
 /* Gives the job the settings in the environment, and keeps this process in it across an exec. */
 int carpool_private_anchor(void);
 
@@ -92,6 +102,16 @@ int carpool_private_measure(const char *uuid, uint64_t size, struct allowance *a
 
 /* How many requests this process has sent to daemons. */
 uint64_t carpool_private_message_count(void);
+
+#define ENGINE_KEY_SIZE 32
+
+/* With a key in place of the user's secret, unless that is NULL. */
+int carpool_private_engine_create(const carpool_engine_options *options, const uint8_t *key,
+                                  carpool_engine **engine);
+
+/* Over tcp, atomics and requests of up to this size between host regions are applied in the order
+ * posted. */
+#define ORDERED_BYTES 4096
 
 /* Its function is called once: at once, or when the request ends. That must not block, or use the
  * engine. */

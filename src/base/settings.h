@@ -15,6 +15,8 @@
     X(SPILL_DIR, "where sleeping host memory is saved (default: /var/tmp)")                        \
     X(SECRET_FILE, "the secret that engines share (default: ~/.config/carpool/secret)")            \
     X(TRANSPORT, "forces mapped, copy, ucx or tcp")                                                \
+    X(INTERFACE, "the network interface that an OpenSHMEM job uses between machines")              \
+    X(LAUNCH, "how carpool-oshrun tells a PE of its job; not to be set by hand")                   \
     X(PYTHON, "the interpreter for 'carpool bench switch' (default: the package's)")
 
 #define SETTING_ENUMERATOR(name, help) SETTING_##name,

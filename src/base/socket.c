@@ -4,6 +4,7 @@
 #include "base/error.h"
 #include "base/fork.h"
 
+#include <poll.h>
 #include <string.h>
 #include <sys/syscall.h>
 #include <sys/un.h>
@@ -93,6 +94,21 @@ ssize_t socket_move(int fd, bool sending, struct iovec *parts, size_t count) {
     ssize_t moved = sending ? sendmsg(fd, &message, MSG_NOSIGNAL | MSG_DONTWAIT)
                             : recvmsg(fd, &message, MSG_DONTWAIT);
     return moved < 0 ? -errno : moved;
+}
+
+int socket_move_fully(int fd, bool sending, void *bytes, size_t size, instant deadline) {
+    for (size_t done = 0; done < size;) {
+        char *at = (char *)bytes + done;
+        ssize_t count = sending ? socket_send(fd, at, size - done, NULL)
+                                : socket_receive(fd, at, size - done, NULL);
+        if (count <= 0 && count != -EAGAIN)
+            return -ECONNRESET;
+        int status = count < 0 ? wait_for_fd(fd, sending ? POLLOUT : POLLIN, deadline) : 0;
+        if (status < 0)
+            return status;
+        done += count > 0 ? (size_t)count : 0;
+    }
+    return 0;
 }
 
 int unix_pair(int ends[2]) {

@@ -27,6 +27,9 @@ ssize_t socket_send(int fd, const void *bytes, size_t size, const fd_list *fds);
 ssize_t socket_receive(int fd, void *bytes, size_t size, fd_list *fds);
 int socket_accept(int listener);
 
+/* Sends or receives all the bytes. Gives 0, -ECONNRESET or what a wait gives, without a message. */
+int socket_move_fully(int fd, bool sending, void *bytes, size_t size, instant deadline);
+
 /* Gives an fd or a failure. */
 int socket_open(int family, int type);
 
@@ -45,6 +48,9 @@ void tcp_tune(int fd, instant timeout);
 
 /* Another connection to where `fd` leads. Gives an fd or a failure. */
 int tcp_connect_again(int fd, instant deadline);
+
+/* The numeric address of this end of a connection, in brackets if it is IPv6. */
+bool tcp_own_host(int fd, char *host, size_t capacity);
 
 /* Whether both ends are in this network namespace. */
 bool tcp_is_to_self(int fd);

@@ -162,6 +162,14 @@ static bool host_of(int fd, char host[NI_MAXHOST], bool far) {
            getnameinfo(plain, size, host, NI_MAXHOST, NULL, 0, NI_NUMERICHOST) == 0;
 }
 
+bool tcp_own_host(int fd, char *host, size_t capacity) {
+    char own[NI_MAXHOST];
+    if (!host_of(fd, own, false))
+        return false;
+    const char *plain = strncmp(own, "::ffff:", 7) == 0 && strchr(own, '.') ? own + 7 : own;
+    return text_format(host, capacity, strchr(plain, ':') ? "[%s]" : "%s", plain);
+}
+
 /* The route to one of our own addresses starts there, or on the loopback. Nothing is sent. */
 bool tcp_is_to_self(int fd) {
     struct sockaddr_storage far = {0};

@@ -28,6 +28,14 @@ static inline bool range_fits(uint64_t offset, uint64_t length, uint64_t size) {
     return offset <= size && length <= size - offset;
 }
 
+/* FNV-1a, which tells accidents apart and no more. `hash` is 0, or an earlier result. */
+static inline uint64_t hash_bytes(uint64_t hash, const void *bytes, size_t size) {
+    hash ^= 0xcbf29ce484222325;
+    for (size_t i = 0; i < size; i++)
+        hash = (hash ^ ((const uint8_t *)bytes)[i]) * 0x100000001b3;
+    return hash;
+}
+
 /* For addresses and handles that a driver gives as numbers. */
 static inline void *as_pointer(uint64_t number) {
     return (void *)(uintptr_t)number; // NOLINT(performance-no-int-to-ptr)

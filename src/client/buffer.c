@@ -10,10 +10,10 @@
 
 #include <stdlib.h>
 
-static int ask_daemon(const extent_wish *wish, hold **obtained) {
+static int ask_daemon(const extent_wish *wish, bool mapped, hold **obtained) {
     call call = {.request = {.operation = DAEMON_ALLOC, .size = wish->size, .flags = wish->flags},
                  .anonymous = wish->flags & FLAG_COPY};
-    int status = agent_start();
+    int status = mapped ? agent_start() : 0;
     if (status == 0)
         status = call_set_device(&call, wish->device);
     if (status == 0)
@@ -22,15 +22,26 @@ static int ask_daemon(const extent_wish *wish, hold **obtained) {
         return status;
     call.hold->flags = wish->flags & FLAG_COPY;
     status = connection_call(&call, group_patience(wish->group, wish->timeout));
-    if (status == 0)
+    if (status == 0 && mapped)
         status = hold_map_new(call.hold, call_take_extent(&call), CARPOOL_READ_WRITE, NULL);
+    else if (status == 0)
+        fd_list_close(&call.reply_fds);
     if (status < 0) {
         hold_drop(call.hold);
         return status;
     }
-    call.hold->reusable = true;
+    call.hold->reusable = mapped;
     *obtained = call.hold;
     return 0;
+}
+
+int carpool_private_charge(uint64_t size, hold **charge) {
+    extent_wish wish = {.group = group_or_default(NULL), .device = &host_device, .size = size};
+    return ask_daemon(&wish, false, charge);
+}
+
+void carpool_private_refund(hold *charge) {
+    hold_drop(charge);
 }
 
 int buffer_obtain_hold(const extent_wish *wish, hold **obtained) {
@@ -39,7 +50,7 @@ int buffer_obtain_hold(const extent_wish *wish, hold **obtained) {
         spare_release(NULL, NEVER);
     hold *spare = spare_take(wish->group, device, wish->size);
     if (!spare)
-        return ask_daemon(wish, obtained);
+        return ask_daemon(wish, true, obtained);
     int status = wish->zeroed ? device->operations->zero(device, spare->address, wish->size) : 0;
     if (status < 0)
         hold_drop(spare);

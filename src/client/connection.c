@@ -170,13 +170,8 @@ static int declare(hold *hold, instant deadline) {
 }
 
 static int say_hello(instant deadline) {
-    const char *job = setting_get(SETTING_JOB);
-    call hello = {.request = {.operation = DAEMON_HELLO,
-                              .version = DAEMON_PROTOCOL_VERSION,
-                              .label = job_run(),
-                              .flags = job ? FLAG_NAMED_JOB : 0}};
-    text_copy(hello.request.name, JOB_CAPACITY, job ? job : program_invocation_short_name);
-    int status = job ? name_check("CARPOOL_JOB", job, JOB_CAPACITY) : 0;
+    call hello = {.request = {.operation = DAEMON_HELLO, .version = DAEMON_PROTOCOL_VERSION}};
+    int status = job_introduce(&hello.request);
     if (status == 0)
         status = exchange(&hello, deadline);
     return status < 0 || (hello.reply.flags & FLAG_DESCRIBED) ? status

@@ -100,7 +100,7 @@ void hold_unmap(hold *hold) {
     hold->exported = false;
     fork_unlock();
     if (device_on_host(device) && discards)
-        host_discard(extent.fd, size);
+        host_discard(extent.fd, 0, size);
     if (device_on_host(device))
         device->operations->release(device, &extent);
     device->operations->unmap(device, hold->address, size);

@@ -9,7 +9,9 @@
 
 #define BRIEFLY 1.0 /* how long a program that did not ask for Carpool waits for the daemon */
 
-static job_settings chosen; /* by this process for its own job; under fork_lock() */
+/* By this process for its own job; under fork_lock(). */
+static job_settings chosen;
+static char suggested_name[JOB_CAPACITY];
 
 static void merge(job_settings *into, const job_settings *change) {
     into->given |= change->given;
@@ -25,10 +27,25 @@ static void read_own(job_settings *settings) {
     fork_unlock();
 }
 
-uint64_t job_run(void) {
+void carpool_private_suggest_job(const char *name, uint64_t run) {
+    fork_lock();
+    text_copy(suggested_name, sizeof suggested_name, name);
+    text_make_printable(suggested_name);
+    chosen.run = run;
+    fork_unlock();
+}
+
+int job_introduce(daemon_request *hello) {
     job_settings settings;
     read_own(&settings);
-    return settings.run;
+    const char *given = setting_get(SETTING_JOB);
+    fork_lock();
+    const char *name = given ? given : *suggested_name ? suggested_name : NULL;
+    hello->label = given ? settings.run : chosen.run;
+    hello->flags = name ? FLAG_NAMED_JOB : 0;
+    text_copy(hello->name, JOB_CAPACITY, name ? name : program_invocation_short_name);
+    fork_unlock();
+    return given ? name_check("CARPOOL_JOB", given, JOB_CAPACITY) : 0;
 }
 
 /* A quota for each device replaces those for single ones, so it goes first. */
@@ -38,7 +55,8 @@ static int send_settings(const char *job, const job_settings *settings, uint32_t
     text_copy(request.name, NAME_CAPACITY, job);
     int status = 0;
     for (size_t i = 0; i < 2 * settings->quota_count && status == 0; i++) {
-        const job_quota *quota = &settings->quotas[i % settings->quota_count];
+        const job_quota *quota =
+            &settings->quotas[i < settings->quota_count ? i : i - settings->quota_count];
         call call = {.request = request};
         call.request.kind = quota->unit;
         call.request.size = quota->value;

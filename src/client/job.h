@@ -3,8 +3,8 @@
 
 #include "client/connection.h"
 
-/* What tells it from others of its name. */
-uint64_t job_run(void);
+/* Puts its name in a hello, and what tells it from others of that name. */
+int job_introduce(daemon_request *hello);
 
 /* Sends the settings that it was started with, and has given itself, through `send`. */
 int job_describe(int (*send)(call *, instant), instant deadline);

@@ -91,7 +91,7 @@ bool host_is_genuine(int fd, uint64_t size) {
     return memfd_holds(fd, size) && (fcntl(fd, F_GETFL) & O_ACCMODE) == O_RDWR;
 }
 
-static int map_at(void *address, uint64_t size, int fd, uint64_t offset, carpool_access access) {
+int host_map_at(void *address, uint64_t size, int fd, uint64_t offset, carpool_access access) {
     int protection = access == CARPOOL_READ ? PROT_READ : PROT_READ | PROT_WRITE;
     int sharing = access == CARPOOL_COPY_ON_WRITE ? MAP_PRIVATE | MAP_NORESERVE : MAP_SHARED;
     if (!memfd_holds(fd, offset + size))
@@ -133,7 +133,7 @@ static void unreserve(const device *device, void *address, uint64_t size) {
 static int map(const device *device, extent_handle *extent, void *address, uint64_t size,
                carpool_access access) {
     (void)device;
-    return map_at(address, size, extent->fd, 0, access);
+    return host_map_at(address, size, extent->fd, 0, access);
 }
 
 static void unmap(const device *device, void *address, uint64_t size) {
@@ -148,7 +148,7 @@ int host_map_part(int fd, uint64_t offset, uint64_t size, carpool_access access,
     int status = reserve_for(start, length, &area);
     if (status != 0)
         return status;
-    status = map_at(area, length, fd, start, access);
+    status = host_map_at(area, length, fd, start, access);
     if (status < 0)
         munmap(area, length);
     else
@@ -172,6 +172,7 @@ void host_populate(void *address, uint64_t size) {
 
 typedef struct backing {
     int fd;
+    uint64_t offset;
     char *address;
     uint64_t size;
     const filler *filler;
@@ -190,9 +191,9 @@ int host_allocate(int fd, uint64_t offset, uint64_t size) {
 /* Collapsing gives huge pages even where shmem_enabled is "never", but needs one page to start
  * from. */
 static int back_piece(const backing *job, uint64_t at, uint64_t size) {
-    bool huge = size == HUGE_PAGE && host_allocate(job->fd, at, 1) == 0 &&
+    bool huge = size == HUGE_PAGE && host_allocate(job->fd, job->offset + at, 1) == 0 &&
                 madvise(job->address + at, size, MADV_COLLAPSE) == 0;
-    int status = huge ? 0 : host_allocate(job->fd, at, size);
+    int status = huge ? 0 : host_allocate(job->fd, job->offset + at, size);
     if (status == 0)
         host_populate(job->address + at, size);
     return status;
@@ -217,9 +218,7 @@ static void report_step(void *context) {
         filler->report(filler->context);
 }
 
-static int back(const device *device, const extent_handle *extent, void *address, uint64_t size,
-                const filler *filler) {
-    (void)device;
+int host_back(int fd, uint64_t offset, void *address, uint64_t size, const filler *filler) {
     /* Past a control group's limit the kernel kills instead of refusing, so look first. */
     uint64_t total = 0, available = UINT64_MAX;
     if (size >= BACKING_STEP)
@@ -227,12 +226,18 @@ static int back(const device *device, const extent_handle *extent, void *address
     if (size > available)
         return fail(ENOMEM, "the machine or this process's control group has only %s available",
                     size_format(available).text);
-    backing job = {extent->fd, address, size, filler};
+    backing job = {fd, offset, address, size, filler};
     return parallel_for(round_up(size, BACKING_STEP) / BACKING_STEP, back_step, report_step, &job);
 }
 
-void host_discard(int fd, uint64_t size) {
-    fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, (off_t)size);
+static int back(const device *device, const extent_handle *extent, void *address, uint64_t size,
+                const filler *filler) {
+    (void)device;
+    return host_back(extent->fd, 0, address, size, filler);
+}
+
+void host_discard(int fd, uint64_t offset, uint64_t size) {
+    fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)size);
 }
 
 static int seal(const device *device, extent_handle *extent, void *address, uint64_t size) {
@@ -242,13 +247,13 @@ static int seal(const device *device, extent_handle *extent, void *address, uint
     extent_handle read_only = NO_EXTENT;
     int status = export(device, extent, false, 0, &read_only);
     if (status == 0)
-        status = map_at(address, size, read_only.fd, 0, CARPOOL_READ);
+        status = host_map_at(address, size, read_only.fd, 0, CARPOOL_READ);
     release(device, &read_only);
     if (status < 0 || fcntl(extent->fd, F_ADD_SEALS, F_SEAL_WRITE) == 0)
         return status;
     status = errno == EBUSY ? fail(EBUSY, "another process still maps it for writing")
                             : fail_errno("cannot seal it");
-    map_at(address, size, extent->fd, 0, CARPOOL_READ_WRITE);
+    host_map_at(address, size, extent->fd, 0, CARPOOL_READ_WRITE);
     return status;
 }
 

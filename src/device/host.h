@@ -15,6 +15,12 @@ void host_measure(uint64_t *total, uint64_t *available);
 int host_map_part(int fd, uint64_t offset, uint64_t size, carpool_access access, void **address);
 void host_unmap_part(void *address, uint64_t size);
 
+/* The same at an address that is reserved. */
+int host_map_at(void *address, uint64_t size, int fd, uint64_t offset, carpool_access access);
+
+/* Gives a mapped part its pages. `filler` may be NULL. */
+int host_back(int fd, uint64_t offset, void *address, uint64_t size, const filler *filler);
+
 /* Lets forked children have a mapping. */
 void host_inherit(void *address, uint64_t size);
 
@@ -25,7 +31,7 @@ void host_populate(void *address, uint64_t size);
 int host_allocate(int fd, uint64_t offset, uint64_t size);
 
 /* Gives back the physical memory even if an importer still maps it. */
-void host_discard(int fd, uint64_t size);
+void host_discard(int fd, uint64_t offset, uint64_t size);
 
 bool host_is_sealed(int fd);
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/util.h"
+#include "base/word.h"
 #include "device/device.h"
 
 #define STAGING_SIZE MIB
@@ -41,13 +42,6 @@ int reach_ipc_export(const device *card, char *address, uint64_t size, ipc_handl
                      uint64_t *offset);
 int reach_ipc_open(const device *card, const ipc_handle *handle, void **base);
 void reach_ipc_close(const device *card, void *base);
-
-typedef struct word_change {
-    void *word;
-    carpool_operation operation;
-    unsigned width; /* 4 or 8 */
-    uint64_t value, compare;
-} word_change;
 
 bool reach_has_atomics(const device *card);
 int reach_atomic(const device *card, const word_change *change, uint64_t *old);

@@ -49,35 +49,3 @@ word_change word_change_of(const frame_atomic *atomic, char *region_address) {
     return (word_change){region_address + atomic->offset, atomic->operation, atomic->width,
                          atomic->value, atomic->compare};
 }
-
-// NOLINTBEGIN(bugprone-macro-parentheses): a type
-#define DEFINE_APPLY(name, type)                                                                   \
-    static uint64_t name(const word_change *change) {                                              \
-        _Atomic type *word = change->word;                                                         \
-        type value = (type)change->value, seen = (type)change->compare;                            \
-        switch (change->operation) {                                                               \
-        case CARPOOL_ADD:                                                                          \
-            return atomic_fetch_add(word, value);                                                  \
-        case CARPOOL_SWAP:                                                                         \
-            return atomic_exchange(word, value);                                                   \
-        case CARPOOL_COMPARE_SWAP:                                                                 \
-            atomic_compare_exchange_strong(word, &seen, value);                                    \
-            return seen;                                                                           \
-        case CARPOOL_AND:                                                                          \
-            return atomic_fetch_and(word, value);                                                  \
-        case CARPOOL_OR:                                                                           \
-            return atomic_fetch_or(word, value);                                                   \
-        case CARPOOL_XOR:                                                                          \
-            return atomic_fetch_xor(word, value);                                                  \
-        default:                                                                                   \
-            return atomic_load(word);                                                              \
-        }                                                                                          \
-    }
-// NOLINTEND(bugprone-macro-parentheses)
-
-DEFINE_APPLY(apply_32, uint32_t)
-DEFINE_APPLY(apply_64, uint64_t)
-
-uint64_t word_apply(const word_change *change) {
-    return change->width == sizeof(uint32_t) ? apply_32(change) : apply_64(change);
-}

@@ -16,6 +16,3 @@ uint16_t access_judge(const carpool_peer *peer, const frame_header *header, bool
                       const frame_range *ranges, size_t count, const carpool_region **region);
 
 word_change word_change_of(const frame_atomic *atomic, char *region_address);
-
-/* Gives the old value. It is sequentially consistent, so that a signal follows its bytes. */
-uint64_t word_apply(const word_change *change);

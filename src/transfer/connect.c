@@ -5,7 +5,6 @@
 #include "transfer/request.h"
 #include "transfer/transports/stream.h"
 
-#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -34,18 +33,10 @@ typedef struct connection {
 } connection;
 
 static int move_fully(int fd, bool sending, void *bytes, size_t size, instant deadline) {
-    for (size_t done = 0; done < size;) {
-        char *at = (char *)bytes + done;
-        ssize_t count = sending ? socket_send(fd, at, size - done, NULL)
-                                : socket_receive(fd, at, size - done, NULL);
-        if (count <= 0 && count != -EAGAIN)
-            return fail(ECONNRESET, "it closed the connection; is it a Carpool engine?");
-        int status = count < 0 ? wait_for_fd(fd, sending ? POLLOUT : POLLIN, deadline) : 0;
-        if (status < 0)
-            return status == -ETIMEDOUT ? fail(ETIMEDOUT, "it does not answer") : status;
-        done += (size_t)MAX(count, 0);
-    }
-    return 0;
+    int status = socket_move_fully(fd, sending, bytes, size, deadline);
+    if (status == -ECONNRESET)
+        return fail(ECONNRESET, "it closed the connection; is it a Carpool engine?");
+    return status == -ETIMEDOUT ? fail(ETIMEDOUT, "it does not answer") : status;
 }
 
 static int not_an_engine(void) {

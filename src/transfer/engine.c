@@ -77,7 +77,8 @@ static int start_listening(carpool_engine *engine, const carpool_engine_options 
     return fd < 0 ? fd : tcp_public_address(fd, options->advertise, engine->address);
 }
 
-static int set_up(carpool_engine *engine, const carpool_engine_options *options) {
+static int set_up(carpool_engine *engine, const carpool_engine_options *options,
+                  const uint8_t *key) {
     if (options->threads > MAX_THREADS)
         return fail(EINVAL, "it can have at most %d threads", MAX_THREADS);
     engine->thread_limit = options->threads ? options->threads : thread_default_count();
@@ -89,7 +90,7 @@ static int set_up(carpool_engine *engine, const carpool_engine_options *options)
     int status = transport_find(setting_get(SETTING_TRANSPORT), &engine->forced);
     if (status < 0)
         return fail_while(status, "CARPOOL_TRANSPORT");
-    status = secret_load(engine->key);
+    status = secret_load(key, engine->key);
     if (status == 0)
         status = random_fill(&engine->incarnation, sizeof engine->incarnation);
     if (status == 0)
@@ -97,7 +98,12 @@ static int set_up(carpool_engine *engine, const carpool_engine_options *options)
     return status < 0 ? status : progress_start(engine);
 }
 
-int carpool_engine_create(const carpool_engine_options *given, carpool_engine **created) {
+int carpool_engine_create(const carpool_engine_options *options, carpool_engine **created) {
+    return carpool_private_engine_create(options, NULL, created);
+}
+
+int carpool_private_engine_create(const carpool_engine_options *given, const uint8_t *key,
+                                  carpool_engine **created) {
     carpool_engine_options options;
     int status = options_read(&options, sizeof options, given);
     if (status < 0)
@@ -116,7 +122,7 @@ int carpool_engine_create(const carpool_engine_options *given, carpool_engine **
     STAILQ_INIT(&engine->markers);
     STAILQ_INIT(&engine->notifications);
     engine_lock(engine);
-    status = set_up(engine, &options);
+    status = set_up(engine, &options, key);
     if (status < 0) {
         progress_stop_listening(engine);
         engine->references--;

@@ -143,8 +143,8 @@ void engine_announce(carpool_engine *engine, bool pending);
 /* The name of an engine's Unix socket. Needs no lock. */
 void engine_local_address(uint64_t incarnation, char address[ADDRESS_CAPACITY]);
 
-/* Derives the key from the shared secret. Needs no lock. */
-int secret_load(uint8_t key[PROOF_SIZE]);
+/* Derives the key from `own`, or if that is NULL from the shared secret. Needs no lock. */
+int secret_load(const uint8_t *own, uint8_t key[PROOF_SIZE]);
 
 struct epoll_event;
 

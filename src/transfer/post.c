@@ -1,4 +1,5 @@
 /* Checks what a program posts, and makes a request of it. Nothing here needs the lock. */
+#include "base/copy.h"
 #include "base/fork.h"
 #include "transfer/request.h"
 
@@ -184,7 +185,7 @@ static inline bool copy_at_once(const carpool_peer *peer, bool write, carpool_re
     if (entered) {
         char *here = local->address + span.local_offset;
         char *there = remote->address + span.remote_offset;
-        memcpy(write ? there : here, write ? here : there, span.length);
+        copy_once(write ? there : here, write ? here : there, span.length);
         gate_leave(remote->gate, ticket);
     }
     gate_leave(&local->gate, 0);

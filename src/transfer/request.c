@@ -9,7 +9,7 @@
 
 /* Over tcp, larger requests go on the streams; so do those from the lower size, under load. */
 #define LINK_BYTES (32 * KIB)
-#define BUSY_LINK_BYTES (4 * KIB)
+#define BUSY_LINK_BYTES ORDERED_BYTES
 #define BUSY_LINK (128 * KIB)
 
 #define PICK_DEPTH 64

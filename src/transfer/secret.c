@@ -66,9 +66,11 @@ static int derive_key(const char *path, uint8_t key[PROOF_SIZE]) {
     return status;
 }
 
-int secret_load(uint8_t key[PROOF_SIZE]) {
+int secret_load(const uint8_t *own, uint8_t key[PROOF_SIZE]) {
     if (sodium_init() < 0)
         return fail(EIO, "libsodium does not start");
+    if (own)
+        return crypto_hash_sha256(key, own, ENGINE_KEY_SIZE);
     char fallback[PATH_MAX];
     const char *given = setting_get(SETTING_SECRET_FILE);
     int status = given ? 0 : settings_default_secret_path(fallback);

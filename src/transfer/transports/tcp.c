@@ -1,6 +1,7 @@
 /* Small requests and atomics travel in frames on the link, and the region's owner checks each
  * access. Here registered memory is touched only under the engine's lock, so a request or a grant
  * can end between any two frames. Larger requests go on streams; see stream.h. */
+#include "base/copy.h"
 #include "transfer/access.h"
 #include "transfer/request.h"
 #include "transfer/transports/stream.h"
@@ -177,7 +178,7 @@ bool on_access(carpool_peer *peer, frame *frame) {
     char *data = write ? frame->body + header->count * sizeof *ranges : reply->body;
     for (size_t i = 0; i < header->count; i++) {
         char *place = memory + ranges[i].offset;
-        memcpy(write ? place : data, write ? data : place, ranges[i].length);
+        copy_once(write ? place : data, write ? data : place, ranges[i].length);
         data += ranges[i].length;
     }
     return true;

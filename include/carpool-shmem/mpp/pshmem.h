@@ -1,0 +1,2 @@
+/* Where old programs look for it. */
+#include "../pshmem.h"

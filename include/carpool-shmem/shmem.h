@@ -1,0 +1,45 @@
+/* OpenSHMEM 1.6. The specification, at openshmem.org, is the reference.
+ *
+ * Names that begin with CARPOOL_ are how these headers are made, and are not for programs. */
+#ifndef CARPOOL_SHMEM_H
+#define CARPOOL_SHMEM_H
+
+#include "carpool_shmem/constants.h"
+#include "carpool_shmem/lists.h"
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+typedef struct carpool_shmem_context *shmem_ctx_t;
+typedef struct carpool_shmem_team *shmem_team_t;
+
+#define SHMEM_CTX_INVALID ((shmem_ctx_t)0)
+#define SHMEM_CTX_DEFAULT ((shmem_ctx_t)1)
+#define SHMEM_TEAM_INVALID ((shmem_team_t)0)
+#define SHMEM_TEAM_WORLD ((shmem_team_t)1)
+#define SHMEM_TEAM_SHARED ((shmem_team_t)2)
+
+typedef struct {
+    int num_contexts;
+} shmem_team_config_t;
+
+typedef struct {
+    size_t total_ops;
+} shmem_ctx_session_config_t;
+
+#define CARPOOL_NAME(name) name
+#include "carpool_shmem/routines.h"
+#undef CARPOOL_NAME
+
+#ifdef __cplusplus
+}
+#include "carpool_shmem/overloads.h"
+#elif defined(__STDC_VERSION__) && __STDC_VERSION__ >= 201112L
+#include "carpool_shmem/generics.h"
+#endif
+
+#endif

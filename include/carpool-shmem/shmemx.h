@@ -1,0 +1,30 @@
+/* Carpool's extensions to OpenSHMEM. */
+#ifndef CARPOOL_SHMEMX_H
+#define CARPOOL_SHMEMX_H
+
+#include "shmem.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Plain bytes that let processes find each other. Whoever has them can join, and reach the job's
+ * symmetric memory. */
+typedef struct {
+    unsigned char bytes[256];
+} shmemx_uniqueid_t;
+
+/* For a program with a communicator of its own. One process gets an id and sends it to the others.
+ * Then all call shmemx_init_uniqueid() in place of shmem_init(), that one too. An id serves once.
+ * Both give 0, or print the reason and give something else. */
+int shmemx_get_uniqueid(shmemx_uniqueid_t *id);
+int shmemx_init_uniqueid(const shmemx_uniqueid_t *id, int my_pe, int n_pes);
+
+/* How a PE is reached: "mapped", "copy", "ucx" or "tcp". */
+const char *shmemx_pe_transport(int pe);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

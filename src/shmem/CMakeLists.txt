@@ -1,0 +1,57 @@
+# OpenSHMEM: the library, its plugin for PMIx, the compilers' wrappers and the launcher.
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(headers ${PROJECT_SOURCE_DIR}/include/carpool-shmem)
+
+add_library(carpool_hub OBJECT job/hub.c job/id.c)
+
+folder_sources(sources .)
+list(FILTER sources EXCLUDE REGEX "/job/(hub|id)\\.c$")
+add_library(carpool_shmem SHARED ${sources})
+target_include_directories(carpool_shmem PUBLIC $<BUILD_INTERFACE:${headers}>
+                           $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/carpool-shmem>)
+target_link_libraries(carpool_shmem PRIVATE carpool_hub carpool_base carpool ${CMAKE_DL_LIBS})
+# Never unloaded, because of its fork and exit handlers.
+set(exports ${PROJECT_SOURCE_DIR}/packaging/libcarpool-shmem.map)
+target_link_options(carpool_shmem PRIVATE LINKER:-z,nodelete LINKER:--version-script=${exports})
+set_target_properties(carpool_shmem PROPERTIES OUTPUT_NAME carpool-shmem EXPORT_NAME shmem
+                      SOVERSION 1 INSTALL_RPATH $ORIGIN LINK_DEPENDS ${exports})
+set_property(SOURCE collectives/operations.c PROPERTY COMPILE_OPTIONS -fwrapv
+             $<$<NOT:$<BOOL:${CARPOOL_SANITIZE}>>:-O3>)
+if(CARPOOL_SANITIZE MATCHES thread) # its fences are for other processes, which TSan does not see
+  target_compile_options(carpool_shmem PRIVATE $<$<C_COMPILER_ID:GNU>:-Wno-tsan>)
+endif()
+
+pkg_check_modules(pmix NO_CMAKE_PATH IMPORTED_TARGET pmix)
+if(pmix_FOUND)
+  add_library(carpool_pmix MODULE ../pmix/plugin.c)
+  target_link_libraries(carpool_pmix PRIVATE PkgConfig::pmix)
+  set_target_properties(carpool_pmix PROPERTIES OUTPUT_NAME carpool-pmix SUFFIX .so.1
+                        INSTALL_RPATH_USE_LINK_PATH ON)
+  add_dependencies(carpool_shmem carpool_pmix)
+  install(TARGETS carpool_pmix DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()
+
+add_executable(carpool-oshrun ../launch/oshrun.c ../base/thread_state.c)
+target_link_libraries(carpool-oshrun PRIVATE carpool_hub carpool_base)
+
+file(RELATIVE_PATH include_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+function(add_wrapper name variable compiler)
+  configure_file(../launch/oshcc.in ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/${name} @ONLY)
+  install(PROGRAMS ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/${name} TYPE BIN)
+endfunction()
+add_wrapper(carpool-oshcc CARPOOL_CC cc)
+add_wrapper(carpool-oshc++ CARPOOL_CXX c++)
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_INCLUDEDIR})
+file(CREATE_LINK ${headers} ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_INCLUDEDIR}/carpool-shmem SYMBOLIC)
+
+install(DIRECTORY ${headers} TYPE INCLUDE)
+if(SKBUILD)
+  install(TARGETS carpool_shmem LIBRARY NAMELINK_SKIP)
+  install(TARGETS carpool-oshrun DESTINATION ${SKBUILD_SCRIPTS_DIR}) # it needs no other file
+else()
+  install(TARGETS carpool_shmem EXPORT carpool)
+  install(TARGETS carpool-oshrun)
+  configure_file(${PROJECT_SOURCE_DIR}/packaging/carpool-shmem.pc.in carpool-shmem.pc @ONLY)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/carpool-shmem.pc
+          DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+endif()

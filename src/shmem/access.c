@@ -1,0 +1,92 @@
+/* The untyped core of puts, gets and atomics: a load or a store for a neighbour, and else the
+ * context's outbox. */
+#include "shmem/context.h"
+
+char *extent_of(char *first, size_t block, size_t count, ptrdiff_t stride, size_t *size) {
+    size_t reach = bytes_of(count - 1, stride < 0 ? -(size_t)stride : (size_t)stride);
+    *size = reach + block < reach ? SIZE_MAX : reach + block;
+    return as_pointer((uintptr_t)first - (stride < 0 ? reach : 0));
+}
+
+static void copy_blocks(const movement *what, char *there) {
+    char *here = what->local;
+    for (ptrdiff_t i = 0; i < (ptrdiff_t)what->count; i++) {
+        char *near = here + i * what->local_stride, *far = there + i * what->remote_stride;
+        if (what->put)
+            copy_once(far, near, what->block);
+        else
+            copy_once(near, far, what->block);
+    }
+}
+
+void move_blocks(const char *call, shmem_ctx_t ctx, const movement *what, int pe, bool wait) {
+    pe = context_pe(call, ctx, pe);
+    if (!what->block || !what->count)
+        return;
+    size_t size = 0;
+    char *low = extent_of(what->remote, what->block, what->count, what->remote_stride, &size);
+    char *there =
+        what->put ? locate(call, low, size, pe) : (char *)locate_source(call, low, size, pe);
+    if (there)
+        copy_blocks(what, there + (what->remote - low));
+    else
+        outbox_move(context_outbox(call, ctx), call, what, NULL, pe, wait);
+}
+
+static inline void copy(void *to, const void *from, size_t size) {
+    if (size == sizeof(uint64_t) && (uintptr_t)to % size == 0)
+        __atomic_store_n((uint64_t *)to, ((const loose_words *)from)->of_64, __ATOMIC_RELEASE);
+    else
+        copy_once(to, from, size);
+}
+
+void put_bytes(const char *call, shmem_ctx_t ctx, void *dest, const void *source, size_t size,
+               int pe, bool wait) {
+    char *there = reach_quickly(ctx, dest, size, pe);
+    if (there)
+        copy(there, source, size);
+    else
+        move_blocks(call, ctx, &(movement){(void *)source, dest, size, .count = 1, .put = true}, pe,
+                    wait);
+}
+
+void get_bytes(const char *call, shmem_ctx_t ctx, void *dest, const void *source, size_t size,
+               int pe, bool wait) {
+    const char *there = reach_quickly(ctx, source, size, pe);
+    if (there)
+        copy(dest, there, size);
+    else
+        move_blocks(call, ctx, &(movement){dest, (void *)source, size, .count = 1}, pe, wait);
+}
+
+static char *locate_word(const char *call, const word_change *change, int pe) {
+    if ((uintptr_t)change->word % change->width)
+        die(call, "the address %p is not aligned to %u bytes", change->word, change->width);
+    return locate(call, change->word, change->width, pe);
+}
+
+void change_word(const char *call, shmem_ctx_t ctx, const word_change *change, void *fetch, int pe,
+                 bool wait) {
+    pe = context_pe(call, ctx, pe);
+    word_change mapped = *change;
+    mapped.word = locate_word(call, change, pe);
+    if (!mapped.word) {
+        outbox_atomic(context_outbox(call, ctx), call, change, fetch, pe, wait);
+        return;
+    }
+    uint64_t old = word_apply(&mapped);
+    if (fetch)
+        memcpy(fetch, &old, change->width);
+}
+
+void put_with_signal(const char *call, shmem_ctx_t ctx, void *dest, const void *source, size_t size,
+                     const word_change *signal, int pe, bool wait) {
+    int target = context_pe(call, ctx, pe);
+    if (!locate_word(call, signal, target) && size && !locate(call, dest, size, target)) {
+        movement what = {(void *)source, dest, size, .count = 1, .put = true};
+        outbox_move(context_outbox(call, ctx), call, &what, signal, target, wait);
+        return;
+    }
+    put_bytes(call, ctx, dest, source, size, pe, wait);
+    change_word(call, ctx, signal, NULL, pe, wait);
+}

@@ -1,0 +1,292 @@
+#include "shmem/job/hub.h"
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/fork.h"
+#include "base/text.h"
+#include "base/thread.h"
+
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#define SEND_LIMIT (60 * SECOND)
+#define LEAVING_PATIENCE SECOND
+
+typedef struct member {
+    LIST_ENTRY(member) link;
+    int fd;
+    int pe; /* -1 until it has joined, and once all have left */
+    bool is_remote, is_own_process, offered, left;
+    hub_message input;
+    size_t received;
+} member;
+
+static bool watch(hub *hub, int fd, void *what) {
+    return epoll_ctl(hub->epoll_fd, EPOLL_CTL_ADD, fd,
+                     &(struct epoll_event){EPOLLIN, {.ptr = what}}) == 0;
+}
+
+/* Closing is not enough while a child that is about to exec has a copy. */
+static void unwatch(hub *hub, int *fd) {
+    epoll_ctl(hub->epoll_fd, EPOLL_CTL_DEL, *fd, NULL);
+    fd_close(fd);
+}
+
+static int set_size(hub *hub, int size) {
+    hub->members = calloc((size_t)size, sizeof(member *));
+    hub->offers = calloc((size_t)size, HUB_BODY_SIZE);
+    hub->size = hub->members && hub->offers ? size : 0;
+    allow_more_fds((uint64_t)size);
+    return hub->size ? 0 : fail_no_memory();
+}
+
+int hub_open(hub *hub, int size, bool for_other_machines) {
+    *hub = (struct hub){.listeners = {-1, -1}, .tell_at = NEVER};
+    hub->epoll_fd = fd_keep_from_children(epoll_create1(EPOLL_CLOEXEC));
+    job_id *id = &hub->id;
+    id->version = HUB_PROTOCOL_VERSION;
+    int status = random_fill(&id->name, offsetof(job_id, addresses) - offsetof(job_id, name));
+    if (status == 0 && size)
+        status = set_size(hub, size);
+    char address[ADDRESS_CAPACITY];
+    id_name_socket(id, address);
+    for (int i = 0; i <= for_other_machines && status == 0; i++) {
+        int fd = i ? id_listen(id) : unix_listen(address, SOCK_STREAM);
+        hub->listeners[i] = MAX(fd, -1);
+        status = fd < 0                               ? fd
+                 : watch(hub, fd, &hub->listeners[i]) ? 0
+                                                      : fail_errno("cannot watch a socket");
+    }
+    if (status < 0)
+        hub_close(hub);
+    return status;
+}
+
+void hub_close(hub *hub) {
+    for (member *each = LIST_FIRST(&hub->connections), *next = NULL; each; each = next) {
+        next = LIST_NEXT(each, link);
+        fd_close(&each->fd);
+        free(each);
+    }
+    fd_close(&hub->listeners[0]);
+    fd_close(&hub->listeners[1]);
+    fd_close(&hub->epoll_fd);
+    free(hub->members);
+    free(hub->offers);
+}
+
+/* A failure shows when the connection is next read. */
+static void tell(const member *whom, const void *bytes, size_t size) {
+    if (socket_move_fully(whom->fd, true, (void *)bytes, size, clock_now() + SEND_LIMIT) < 0)
+        shutdown(whom->fd, SHUT_RDWR);
+}
+
+/* A PE in this process hears last, since it may exit at once. */
+static void tell_all(const hub *hub, const hub_message *message) {
+    for (int own = 0; own < 2; own++) {
+        for (int pe = 0; pe < hub->size; pe++) {
+            const member *each = hub->members[pe];
+            if (!each || each->is_own_process != own)
+                continue;
+            tell(each, message, sizeof *message);
+            if (message->kind == HUB_TABLE)
+                tell(each, hub->offers, (size_t)hub->size * HUB_BODY_SIZE);
+        }
+    }
+}
+
+void hub_end(hub *hub, int pe, int status, end_cause cause) {
+    if (hub->end.kind)
+        return;
+    hub->end = (hub_message){.kind = HUB_END, .pe = pe, .status = status, .number = cause};
+    hub->tell_at = NEVER;
+    tell_all(hub, &hub->end);
+}
+
+bool hub_has(const hub *hub, int pe) {
+    return hub->members[pe];
+}
+
+static void admit(hub *hub, int listener) {
+    int fd = socket_accept(listener);
+    if (fd == -EMFILE || fd == -ENFILE) {
+        hub_end(hub, -1, 1, END_ERROR);
+        unwatch(hub, &hub->listeners[listener == hub->listeners[1]]);
+    }
+    member *fresh = fd < 0 ? NULL : malloc(sizeof *fresh);
+    if (!fresh || !watch(hub, fd, fresh)) {
+        fd = MAX(fd, -1);
+        fd_close(&fd);
+        free(fresh);
+        return;
+    }
+    struct ucred who = {0};
+    *fresh = (member){.fd = fd, .pe = -1, .is_remote = listener == hub->listeners[1]};
+    if (fresh->is_remote)
+        tcp_tune(fd, SILENCE_LIMIT);
+    else
+        fresh->is_own_process = unix_credentials(fd, &who) == 0 && who.pid == getpid();
+    LIST_INSERT_HEAD(&hub->connections, fresh, link);
+    hub_message greeting = {HUB_GREETING, .status = HUB_PROTOCOL_VERSION, .number = hub->id.name};
+    tell(fresh, &greeting, sizeof greeting);
+}
+
+static bool has_ticket(const hub *hub, const hub_message *join) {
+    uint8_t difference = 0;
+    for (size_t i = 0; i < sizeof hub->id.ticket; i++)
+        difference |= hub->id.ticket[i] ^ (uint8_t)join->body[i];
+    return join->kind == HUB_JOIN && !difference;
+}
+
+static bool join(hub *hub, member *who, const hub_message *join) {
+    if (!has_ticket(hub, join) || join->number > MAX_PES || (uint32_t)join->pe >= join->number ||
+        (!hub->size && set_size(hub, (int)join->number) < 0))
+        return false;
+    hub_message refusal = {.kind = HUB_REFUSAL};
+    if (join->number != (uint64_t)hub->size)
+        text_format(refusal.body, HUB_BODY_SIZE, "others say that the job has %d PEs", hub->size);
+    else if (hub->members[join->pe])
+        text_format(refusal.body, HUB_BODY_SIZE, "another process is PE %d", join->pe);
+    if (*refusal.body || hub->end.kind) {
+        tell(who, *refusal.body ? &refusal : &hub->end, sizeof refusal);
+        if (hub->joined < hub->size)
+            hub_end(hub, join->pe, 1, END_ERROR);
+        return true;
+    }
+    hub->members[who->pe = join->pe] = who;
+    if (who->is_remote && !*hub->host)
+        tcp_own_host(who->fd, hub->host, sizeof hub->host);
+    if (++hub->joined == hub->size && hub->listeners[1] >= 0)
+        shutdown(hub->listeners[1], SHUT_RDWR); /* hub_serve() closes it */
+    return true;
+}
+
+static void take_offer(hub *hub, member *who, const hub_message *offer) {
+    memcpy(hub->offers + (size_t)who->pe * HUB_BODY_SIZE, offer->body, HUB_BODY_SIZE);
+    who->offered = true;
+    if (++hub->offered < hub->size)
+        return;
+    hub_message table = {HUB_TABLE, .pe = -1};
+    memcpy(table.body, hub->host, HUB_BODY_SIZE);
+    for (int pe = 0; pe < hub->size; pe++) {
+        hub->members[pe]->offered = false;
+        table.pe = hub->members[pe]->is_own_process ? pe : table.pe;
+    }
+    hub->offered = 0;
+    tell_all(hub, &table);
+}
+
+static void take_leave(hub *hub, member *who, uint64_t collectives) {
+    who->left = true;
+    if (!hub->left || collectives < hub->earliest.number) {
+        hub->earliest = (hub_message){HUB_SOME_LEFT, .pe = who->pe, .number = collectives};
+        hub->tell_at = MIN(hub->tell_at, clock_now() + LEAVING_PATIENCE);
+    }
+    if (++hub->left < hub->size)
+        return;
+    tell_all(hub, &(hub_message){.kind = HUB_ALL_LEFT});
+    for (int pe = 0; pe < hub->size; pe++) {
+        hub->members[pe]->pe = -1;
+        hub->members[pe] = NULL;
+    }
+    hub->joined = hub->left = 0;
+    hub->tell_at = NEVER;
+    hub->completed++;
+}
+
+/* False if it breaks the protocol. */
+static bool handle(hub *hub, member *who, const hub_message *message) {
+    if (who->pe < 0)
+        return !who->left && join(hub, who, message);
+    if (hub->end.kind)
+        return true;
+    if (message->kind == HUB_OFFER && !who->offered)
+        take_offer(hub, who, message);
+    else if (message->kind == HUB_LEAVE && !who->left)
+        take_leave(hub, who, message->number);
+    else if (message->kind == HUB_END)
+        hub_end(hub, who->pe, message->status, (end_cause)message->number);
+    else
+        return false;
+    return true;
+}
+
+static void listen_to(hub *hub, member *who) {
+    ssize_t count = socket_receive(who->fd, (char *)&who->input + who->received,
+                                   sizeof who->input - who->received, NULL);
+    if (count > 0)
+        who->received = (who->received + (size_t)count) % sizeof who->input;
+    if (count == -EAGAIN || (count > 0 && (who->received || handle(hub, who, &who->input))))
+        return;
+    if (who->pe >= 0) {
+        hub->members[who->pe] = NULL;
+        hub_end(hub, who->pe, 1, END_LOST);
+    }
+    LIST_REMOVE(who, link);
+    unwatch(hub, &who->fd);
+    free(who);
+}
+
+void hub_serve(hub *hub) {
+    struct epoll_event events[64];
+    int count = epoll_wait(hub->epoll_fd, events, COUNT_OF(events), 0);
+    for (int i = 0; i < count; i++) {
+        int *listener = events[i].data.ptr;
+        if (listener != &hub->listeners[0] && listener != &hub->listeners[1])
+            listen_to(hub, events[i].data.ptr);
+        else if (events[i].events & EPOLLHUP)
+            unwatch(hub, listener);
+        else
+            admit(hub, *listener);
+    }
+    if (clock_now() >= hub->tell_at) {
+        hub->tell_at = NEVER;
+        tell_all(hub, &hub->earliest);
+    }
+}
+
+static void *run(void *context) {
+    hub *hub = context;
+    while (!hub->completed && !(hub->end.kind && LIST_EMPTY(&hub->connections))) {
+        wait_for_fd(hub->epoll_fd, POLLIN, hub->tell_at);
+        hub_serve(hub);
+    }
+    hub_close(hub);
+    free(hub);
+    return NULL;
+}
+
+int hub_start(bool for_other_machines, job_id *id) {
+    pthread_t thread;
+    hub *fresh = malloc(sizeof *fresh);
+    int status = fresh ? hub_open(fresh, 0, for_other_machines) : fail_no_memory();
+    if (status == 0) {
+        *id = fresh->id;
+        status = thread_start(&thread, "carpool-hub", run, fresh);
+        if (status < 0)
+            hub_close(fresh);
+        else
+            pthread_detach(thread);
+    }
+    if (status != 0)
+        free(fresh);
+    return status;
+}
+
+void end_describe(const hub_message *end, char *text, size_t capacity) {
+    if (end->number == END_GLOBAL_EXIT)
+        text_format(text, capacity, "PE %d called shmem_global_exit(%d)", end->pe, end->status);
+    else if (end->number == END_EXIT)
+        text_format(text, capacity, "PE %d exited with status %d", end->pe, end->status);
+    else if (end->number == END_LOST && end->pe >= 0)
+        text_format(text, capacity, "PE %d has died or been cut off", end->pe);
+    else if (end->number == END_LOST)
+        text_format(text, capacity, "the process that started the job has died or been cut off");
+    else if (end->pe >= 0)
+        text_format(text, capacity, "PE %d failed", end->pe);
+    else
+        text_format(text, capacity, "the process that started the job has run out of fds");
+}

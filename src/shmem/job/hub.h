@@ -1,0 +1,59 @@
+/* A job's hub; see protocol/hub_protocol.h. One thread uses it. */
+#pragma once
+
+#include "base/socket.h"
+#include "base/util.h"
+#include "protocol/hub_protocol.h"
+
+#define SILENCE_LIMIT                                                                              \
+    (30 * SECOND) /* of a machine; a stopped process still has its kernel answer */
+
+typedef struct hub {
+    job_id id;
+    int epoll_fd; /* readable when there is work */
+    int listeners[2];
+    LIST_HEAD(, member) connections;
+    struct member **members; /* by PE */
+    char *offers;
+    int size, joined, offered, left;
+    unsigned completed; /* times that all PEs have joined and left */
+    char host[HUB_BODY_SIZE];
+    hub_message earliest; /* of the leavers */
+    instant tell_at;      /* when to say so, or NEVER */
+    hub_message end;      /* its kind is 0 until the job has ended */
+} hub;
+
+/* Makes the id too. `size` may be 0, if the first PE is to say. */
+int hub_open(hub *hub, int size, bool for_other_machines);
+void hub_close(hub *hub);
+
+/* Does what there is to do. Call it again by `tell_at`. */
+void hub_serve(hub *hub);
+
+/* Tells every PE, and those that come later. The first call counts. */
+void hub_end(hub *hub, int pe, int status, end_cause cause);
+
+bool hub_has(const hub *hub, int pe);
+
+/* Runs one on a thread of its own, until its PEs have left. */
+int hub_start(bool for_other_machines, job_id *id);
+
+/* Fills in the id's addresses and port, and gives the listener. */
+int id_listen(job_id *id);
+void id_name_socket(const job_id *id, char address[ADDRESS_CAPACITY]);
+
+/* Gives a connection on which the hub has greeted. */
+int id_connect(const job_id *id);
+
+/* This machine's address on CARPOOL_INTERFACE, as tcp_own_host() words it. Empty if that is unset.
+ */
+int id_chosen_host(char host[HUB_BODY_SIZE]);
+
+/* The value of CARPOOL_LAUNCH. */
+#define LAUNCH_CAPACITY (2 * sizeof(job_id) + 32)
+
+void id_format(const job_id *id, int pe, int size, char text[LAUNCH_CAPACITY]);
+int id_parse(const char *text, job_id *id, int *pe, int *size);
+
+/* What to tell the user of a HUB_END. */
+void end_describe(const hub_message *end, char *text, size_t capacity);

@@ -1,0 +1,227 @@
+#include "shmem/job/job.h"
+
+#include "base/file.h"
+#include "base/fork.h"
+#include "base/thread.h"
+#include "shmem/environment.h"
+#include "shmem/memory/memory.h"
+#include "shmem/network/network.h"
+
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+#define ECHO_LIMIT (2 * SECOND)
+#define FLUSH_LIMIT (500 * MILLISECOND)
+#define FLUSH_DELAY (100 * MICROSECOND)
+
+/* For the site's launcher to see the true failure first. */
+#define COURTESY (100 * MILLISECOND)
+
+struct job job;
+
+static int hub_fd = -1, listener = -1, timer = -1, hub_pe;
+static pthread_t watcher;
+static _Atomic bool watching; /* release and acquire, for `watcher` */
+static _Atomic bool flush_planned;
+static _Atomic uint64_t ender; /* the thread that is ending the process; relaxed */
+static _Atomic int end_status; /* relaxed */
+static bell flushed, echoed;
+
+static int send_to_hub(hub_message message) {
+    return socket_move_fully(hub_fd, true, &message, sizeof message, NEVER);
+}
+
+static void *flush(void *unused) {
+    fflush(stdout);
+    fflush(NULL);
+    bell_ring(&flushed);
+    return unused;
+}
+
+/* Another thread may hold a stream's lock for ever, such as by reading it. */
+static _Noreturn void flush_and_exit(int status) {
+    pthread_t thread;
+    if (thread_start(&thread, "carpool-flush", flush, NULL) == 0 && !pthread_detach(thread))
+        bell_wait(&flushed, 0, clock_now() + FLUSH_LIMIT);
+    _exit(status);
+}
+
+/* False if another thread has begun to end the process. */
+static bool claim_ending(int status) {
+    uint64_t nobody = 0, me = carpool_private_thread()->id;
+    if (atomic_compare_exchange_strong_explicit(&ender, &nobody, me, memory_order_relaxed,
+                                                memory_order_relaxed))
+        atomic_store_explicit(&end_status, status, memory_order_relaxed);
+    return !nobody || nobody == me;
+}
+
+static void obey(const hub_message *end) {
+    if (!claim_ending(end->status))
+        return;
+    bool asked_for = end->number == END_GLOBAL_EXIT;
+    if (!asked_for && (!job.id.has_launcher || (end->number == END_LOST && end->pe < 0))) {
+        char cause[128];
+        end_describe(end, cause, sizeof cause);
+        warn("ending", "%s", cause);
+        wait_for_fd(-1, 0, clock_now() + COURTESY);
+    }
+    flush_and_exit(end->status);
+}
+
+static hub_message receive(void) {
+    hub_message message;
+    if (socket_move_fully(hub_fd, false, &message, sizeof message, NEVER) < 0)
+        message = (hub_message){HUB_END, .pe = hub_pe, .status = 1, .number = END_LOST};
+    if (message.kind == HUB_END)
+        obey(&message);
+    return message;
+}
+
+int job_join(const job_id *id, int me, int size) {
+    if (size < 1 || size > MAX_PES || me < 0 || me >= size)
+        return fail(EINVAL, "there is no PE %d in a job of %d; a job has 1 to %d", me, size,
+                    MAX_PES);
+    job = (struct job){.id = *id, .me = me, .size = size, .left_after = UINT64_MAX};
+    hub_pe = -1;
+    if (size == 1 && !id->version)
+        return random_fill(&job.id.name, sizeof job.id.name);
+    int fd = id_connect(id);
+    if (fd < 0)
+        return fd;
+    hub_fd = fd;
+    hub_message join = {HUB_JOIN, .pe = me, .status = HUB_PROTOCOL_VERSION, .number = size};
+    memcpy(join.body, id->ticket, sizeof id->ticket);
+    send_to_hub(join);
+    return id_chosen_host(job.host);
+}
+
+int job_exchange(const void *offer, void *offers) {
+    if (hub_fd < 0) {
+        memcpy(offers, offer, HUB_BODY_SIZE);
+        return 0;
+    }
+    hub_message message = {.kind = HUB_OFFER};
+    memcpy(message.body, offer, HUB_BODY_SIZE);
+    send_to_hub(message);
+    message = receive();
+    message.body[HUB_BODY_SIZE - 1] = '\0';
+    if (message.kind == HUB_REFUSAL)
+        return fail(EINVAL, "cannot join the job: %s", message.body);
+    if (message.kind != HUB_TABLE ||
+        socket_move_fully(hub_fd, false, offers, (size_t)job.size * HUB_BODY_SIZE, NEVER) < 0)
+        return fail(ECONNRESET, "the process that started the job has gone");
+    hub_pe = message.pe;
+    if (!*job.host && !tcp_own_host(hub_fd, job.host, sizeof job.host))
+        memcpy(job.host, message.body, sizeof job.host);
+    return 0;
+}
+
+/* Sequentially consistent with the outboxes' count of waiting puts. */
+void job_plan_flush(void) {
+    if (!atomic_load(&flush_planned) && !atomic_exchange(&flush_planned, true))
+        timerfd_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = FLUSH_DELAY}, NULL);
+}
+
+static void *watch(void *unused) {
+    for (hub_message message = {0}; message.kind != HUB_ALL_LEFT && message.kind != HUB_END;) {
+        struct pollfd fds[] = {{hub_fd, POLLIN, 0}, {listener, POLLIN, 0}, {timer, POLLIN, 0}};
+        poll(fds, COUNT_OF(fds), -1);
+        if (fds[0].revents && (message = receive()).kind == HUB_SOME_LEFT &&
+            atomic_load_explicit(&job.left_after, memory_order_relaxed) == UINT64_MAX) {
+            job.leaver = message.pe;
+            atomic_store_explicit(&job.left_after, message.number, memory_order_release);
+        }
+        if (fds[1].revents)
+            neighbours_serve(listener);
+        if (fds[2].revents && read(timer, &(uint64_t){0}, sizeof(uint64_t)) > 0) {
+            atomic_store(&flush_planned, false);
+            outboxes_flush();
+        }
+    }
+    bell_ring(&echoed);
+    return unused;
+}
+
+int job_watch(int fd) {
+    listener = fd;
+    if (hub_fd < 0)
+        return 0;
+    atomic_store(&flush_planned, false);
+    timer = fd_keep_from_children(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
+    int status = timer < 0 ? fail_errno("cannot make a timer")
+                           : thread_start(&watcher, "carpool-job", watch, NULL);
+    atomic_store_explicit(&watching, status == 0, memory_order_release);
+    return status;
+}
+
+void job_forget(void) {
+    hub_fd = listener = timer = -1;
+    atomic_store_explicit(&watching, false, memory_order_relaxed);
+    atomic_store_explicit(&ender, 0, memory_order_relaxed);
+    job.size = 0;
+}
+
+static void disconnect(void) {
+    fd_close(&hub_fd);
+    fd_close(&listener);
+    fd_close(&timer);
+}
+
+void job_leave(uint64_t collectives) {
+    if (atomic_load_explicit(&watching, memory_order_acquire)) {
+        send_to_hub((hub_message){HUB_LEAVE, .number = collectives});
+        pthread_join(watcher, NULL);
+        atomic_store_explicit(&watching, false, memory_order_relaxed);
+    }
+    disconnect();
+}
+
+/* The hub may be in this process, so it must have told everybody before we go. */
+static void announce(int status, end_cause cause) {
+    uint32_t seen = bell_read(&echoed);
+    if (hub_fd < 0 || send_to_hub((hub_message){HUB_END, .status = status, .number = cause}) < 0)
+        return;
+    if (atomic_load_explicit(&watching, memory_order_acquire))
+        bell_wait(&echoed, seen, clock_now() + ECHO_LIMIT);
+    else
+        wait_for_fd(hub_fd, POLLIN, clock_now() + ECHO_LIMIT);
+}
+
+void job_give_up(void) {
+    announce(1, END_ERROR);
+    disconnect();
+}
+
+void job_end(int status, end_cause cause) {
+    if (job_is_ending() && claim_ending(status))
+        return; /* an exit handler has called again */
+    while (!claim_ending(status))
+        pause();
+    announce(status, cause);
+}
+
+void job_abort(void) {
+    job_end(1, END_ERROR);
+    if (environment_wants_debugging())
+        abort();
+    flush_and_exit(atomic_load_explicit(&end_status, memory_order_relaxed));
+}
+
+void job_lose(const char *call, int pe) {
+    job_exit_if_ending();
+    wait_for_fd(-1, 0, clock_now() + ECHO_LIMIT);
+    die(call, "cannot reach PE %d: %s", pe, carpool_error());
+}
+
+bool job_is_ending(void) {
+    return atomic_load_explicit(&ender, memory_order_relaxed);
+}
+
+void job_exit_if_ending(void) {
+    if (atomic_load_explicit(&ender, memory_order_relaxed) == carpool_private_thread()->id)
+        flush_and_exit(atomic_load_explicit(&end_status, memory_order_relaxed));
+}

@@ -1,0 +1,52 @@
+/* This process as a member of its job: joining, leaving, and ending it. */
+#pragma once
+
+#include "shmem/job/hub.h"
+
+extern struct job {
+    job_id id;
+    int me, size;             /* 0 outside a job */
+    char host[HUB_BODY_SIZE]; /* at which the other machines reach this one */
+
+    /* A PE has left, having begun only this many of the world's collectives. The count is
+     * UINT64_MAX until then, and releases the PE. */
+    _Atomic uint64_t left_after;
+    int leaver;
+} job;
+
+/* Finds out from the launcher, if there is one, which PE this is. Alone, the id stays zero. */
+int launch_find(job_id *id, int *me, int *size);
+
+int job_join(const job_id *id, int me, int size);
+
+/* Gives every PE's offer, each of HUB_BODY_SIZE. Only until job_watch(). */
+int job_exchange(const void *offer, void *offers);
+
+/* Starts the thread that ends this process with the job. It also serves the neighbours at the
+ * listener, which it takes over, and sends the puts that wait for more. */
+int job_watch(int listener);
+
+/* Has that thread flush the outboxes soon. */
+void job_plan_flush(void);
+
+/* Returns once every PE has called it. */
+void job_leave(uint64_t collectives);
+
+/* After a failure to start; and in a forked child. */
+void job_give_up(void);
+void job_forget(void);
+
+/* Tells the other PEs to end. Only one thread returns from this. */
+void job_end(int status, end_cause cause);
+
+/* Ends the job and this process, after an error that has been reported. */
+_Noreturn void job_abort(void);
+
+/* For a failure to reach a PE, with the thread's message. If that PE has died, the job ends for
+ * that reason instead. */
+_Noreturn void job_lose(const char *call, int pe);
+
+/* Whether this process has ended the job, and so is exiting. It must then wait for nobody; the
+ * second function exits now in that case. */
+bool job_is_ending(void);
+void job_exit_if_ending(void);

@@ -1,0 +1,13 @@
+/* What the plugin that links to PMIx gives the library. Its calls give NULL, or why they failed. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#define PMIX_PLUGIN_LIBRARY "libcarpool-pmix.so.1"
+#define PMIX_PLUGIN_SYMBOL "carpool_pmix_plugin"
+
+typedef struct pmix_plugin {
+    const char *(*start)(int *rank, int *size, bool *one_machine);
+    const char *(*broadcast)(void *bytes, size_t size); /* from rank 0 */
+} pmix_plugin;

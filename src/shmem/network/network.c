@@ -1,0 +1,132 @@
+/* The engine, its peers and its regions. */
+#include "shmem/network/network.h"
+
+#include "base/file.h"
+#include "base/text.h"
+#include "shmem/environment.h"
+#include "shmem/job/job.h"
+
+#include <stdlib.h>
+
+#define CONNECT_TIMEOUT 60.0
+#define THREADS 2 /* a machine has many PEs, and each thread costs a connection to each peer */
+#define FDS_PER_PE (2 * (1 + THREADS))
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for connecting and opening */
+static carpool_engine *engine;
+static char (*addresses)[HUB_BODY_SIZE];
+static carpool_peer **peers; /* each is set before any of its remotes */
+static zone control_zone;
+
+/* The job's hub notices a dead machine, and a PE may be in a debugger: so no peer timeout. */
+int network_open(void) {
+    char listen[ADDRESS_CAPACITY], own[HUB_BODY_SIZE] = "";
+    text_format(listen, sizeof listen, "%s:0", *job.host ? job.host : "127.0.0.1");
+    carpool_engine_options options = {.struct_size = sizeof options,
+                                      .listen = listen,
+                                      .threads = THREADS,
+                                      .peer_timeout = CARPOOL_FOREVER};
+    allow_more_fds((uint64_t)job.size * FDS_PER_PE);
+    addresses = require_memory("shmem_init", (size_t)job.size, sizeof *addresses);
+    peers = require_memory("shmem_init", (size_t)job.size, sizeof(carpool_peer *));
+    int status = carpool_private_engine_create(&options, job.id.key, &engine);
+    if (status != 0)
+        return status;
+    text_copy(own, sizeof own, carpool_engine_address(engine));
+    return job_exchange(own, addresses);
+}
+
+int zone_offer(zone *zone) {
+    if (!engine)
+        return 0;
+    carpool_region_options options = {
+        .struct_size = sizeof options, .name = zone->name, .access = CARPOOL_READ_WRITE};
+    zone->remotes = require_memory("shmem_malloc", (size_t)job.size, sizeof *zone->remotes);
+    return carpool_region_register(engine, zone->address, zone->size, &options, &zone->region);
+}
+
+void zone_withdraw(zone *zone) {
+    for (int pe = 0; zone->remotes && pe < job.size; pe++)
+        carpool_remote_close(zone->remotes[pe]);
+    carpool_region_close(zone->region);
+    free(zone->remotes);
+    zone->remotes = NULL;
+    zone->region = NULL;
+}
+
+int network_offer_fixed_zones(void) {
+    size_t count = 0;
+    zone *globals = globals_zones(&count);
+    control_zone = (zone){.address = world.control, .size = CONTROL_SIZE, .name = "control"};
+    int status = zone_offer(&control_zone);
+    for (size_t i = 0; i < count && status == 0; i++)
+        status = zone_offer(&globals[i]);
+    return status;
+}
+
+void network_close(void) {
+    size_t count = 0;
+    zone *globals = globals_zones(&count);
+    if (engine)
+        carpool_engine_shutdown(engine, CONNECT_TIMEOUT);
+    zone_withdraw(&control_zone);
+    for (size_t i = 0; i < count; i++)
+        zone_withdraw(&globals[i]);
+    for (int pe = 0; peers && pe < job.size; pe++)
+        carpool_peer_close(peers[pe]);
+    carpool_engine_close(engine);
+    free(peers);
+    free(addresses);
+    engine = NULL;
+    peers = NULL;
+    addresses = NULL;
+}
+
+static zone *zone_of(const void *address, size_t size) {
+    if (range_fits((uintptr_t)address - (uintptr_t)world.control, size, CONTROL_SIZE))
+        return &control_zone;
+    return heap_zone(address, size) ?: globals_zone(address, size);
+}
+
+/* The PE may still be starting, so its region is waited for. */
+static carpool_remote *open_remote(const char *call, zone *zone, int pe) {
+    carpool_peer_options options = {.struct_size = sizeof options, .timeout = CONNECT_TIMEOUT};
+    pthread_mutex_lock(&lock);
+    carpool_remote *remote = atomic_load_explicit(&zone->remotes[pe], memory_order_relaxed);
+    bool is_first = !peers[pe];
+    addresses[pe][HUB_BODY_SIZE - 1] = '\0';
+    if ((is_first && carpool_peer_connect(engine, addresses[pe], &options, &peers[pe]) < 0) ||
+        (!remote && carpool_remote_open(peers[pe], zone->name, CARPOOL_FOREVER, &remote) < 0))
+        job_lose(call, pe);
+    if (is_first && environment_wants_debugging())
+        warn(call, "PE %d is at %s, by %s", pe, addresses[pe], carpool_remote_transport(remote));
+    atomic_store_explicit(&zone->remotes[pe], remote, memory_order_release);
+    pthread_mutex_unlock(&lock);
+    return remote;
+}
+
+route route_to(const char *call, const void *address, size_t size, int pe) {
+    zone *zone = zone_of(address, size);
+    carpool_remote *remote = atomic_load_explicit(&zone->remotes[pe], memory_order_acquire);
+    remote = remote ? remote : open_remote(call, zone, pe);
+    return (route){peers[pe], remote, zone->address};
+}
+
+carpool_region *region_over(const char *call, const char *address, size_t size, bool read_only,
+                            const char **base, carpool_region **borrowed) {
+    const zone *zone = zone_of(address, size);
+    *base = zone ? zone->address : address;
+    if (zone)
+        return zone->region;
+    carpool_region_options options = {.struct_size = sizeof options, .read_only = read_only};
+    if (carpool_region_register(engine, (void *)address, size, &options, borrowed) < 0)
+        die(call, "cannot use %zu bytes at %p: %s", size, (const void *)address, carpool_error());
+    return *borrowed;
+}
+
+const char *shmemx_pe_transport(int pe) {
+    const char *call = "shmemx_pe_transport";
+    require_pe(call, pe);
+    return is_neighbour(pe) ? "mapped"
+                            : carpool_remote_transport(route_to(call, world.control, 1, pe).remote);
+}

@@ -1,0 +1,64 @@
+/* PEs that are not neighbours, through the transfer engine. Whatever fails here ends the job. */
+#pragma once
+
+#include "base/word.h"
+#include "shmem/memory/memory.h"
+
+/* Makes the engine, and exchanges addresses. Connections are made when first needed. */
+int network_open(void);
+int network_offer_fixed_zones(void);
+void network_close(void);
+
+/* These do nothing in a job without a network. */
+int zone_offer(zone *zone);
+void zone_withdraw(zone *zone);
+
+typedef struct route {
+    carpool_peer *peer;
+    carpool_remote *remote;
+    const char *base; /* our address of the remote's first byte */
+} route;
+
+route route_to(const char *call, const void *address, size_t size, int pe);
+
+/* A region that has this PE's own range. If it is not a zone's, the caller closes `borrowed`. */
+carpool_region *region_over(const char *call, const char *address, size_t size, bool read_only,
+                            const char **base, carpool_region **borrowed);
+
+/* `count` blocks, a stride of bytes apart on each side. */
+typedef struct movement {
+    char *local, *remote; /* the second is symmetric */
+    size_t block, count;
+    ptrdiff_t local_stride, remote_stride;
+    bool put;
+} movement;
+
+/* The lowest address of such blocks, and the bytes from there to their end: SIZE_MAX if too many.
+ */
+char *extent_of(char *first, size_t block, size_t count, ptrdiff_t stride, size_t *size);
+
+/* A context's operations in flight. Any thread may use one. With `wait`, a call returns once its
+ * local memory is done with. */
+typedef struct outbox outbox;
+
+outbox *outbox_create(const char *call);
+void outbox_destroy(outbox *box);
+
+/* `signal` may be NULL, and is for a put of one block. */
+void outbox_move(outbox *box, const char *call, const movement *what, const word_change *signal,
+                 int pe, bool wait);
+
+/* `fetch` may be NULL. */
+void outbox_atomic(outbox *box, const char *call, const word_change *change, void *fetch, int pe,
+                   bool wait);
+
+void outbox_fence(outbox *box);
+
+/* For every PE, if that is -1. */
+void outbox_quiet(outbox *box, int pe);
+
+/* Whether small puts are to wait for more even when none is in flight. */
+void outbox_set_batching(outbox *box, bool batching);
+
+/* Sends the puts that wait for more, without blocking. */
+void outboxes_flush(void);
