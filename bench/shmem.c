@@ -1,5 +1,5 @@
-/* Plain OpenSHMEM 1.4, for any implementation. PE 0 prints the seconds that each operation takes, for
- * each work that is named. Every result is checked. */
+/* Plain OpenSHMEM 1.4, for any implementation. PE 0 prints the seconds that each operation takes,
+ * for each work that is named. Every result is checked. */
 #include <shmem.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -146,8 +146,8 @@ static void prepare(void) {
         sync_words[0][i] = sync_words[1][i] = SHMEM_SYNC_VALUE;
 }
 
-/* A work is a name from the table, with "static_" in front for global variables. With none, it prints
- * the time that it took to initialize, allocate and finalize. */
+/* A work is a name from the table, with "static_" in front for global variables. With none, it
+ * prints the time that it took to initialize, allocate and finalize. */
 int main(int argc, char **argv) {
     double start = now();
     shmem_init();

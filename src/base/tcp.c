@@ -155,10 +155,11 @@ int tcp_connect_again(int fd, instant deadline) {
 }
 
 static bool host_of(int fd, char host[NI_MAXHOST], bool far) {
-    struct sockaddr_storage address;
+    struct sockaddr_storage address = {0};
     socklen_t size = sizeof address;
     struct sockaddr *plain = (struct sockaddr *)&address;
     return (far ? getpeername(fd, plain, &size) : getsockname(fd, plain, &size)) == 0 &&
+           plain->sa_family != AF_UNIX &&
            getnameinfo(plain, size, host, NI_MAXHOST, NULL, 0, NI_NUMERICHOST) == 0;
 }
 

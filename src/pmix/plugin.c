@@ -14,6 +14,7 @@ static pid_t owner;
 static void finish(void) {
     if (getpid() == owner)
         PMIx_Finalize(NULL, 0);
+    owner = -1;
 }
 
 static pmix_status_t get(pmix_rank_t rank, const char *key, pmix_value_t **value) {
@@ -67,4 +68,5 @@ static const char *broadcast(void *bytes, size_t size) {
     return NULL;
 }
 
-__attribute__((visibility("default"))) const pmix_plugin carpool_pmix_plugin = {start, broadcast};
+__attribute__((visibility("default")))
+const pmix_plugin carpool_pmix_plugin = {start, broadcast, finish};

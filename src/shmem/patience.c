@@ -1,5 +1,10 @@
-/* A plain store cannot wake anybody, so waits poll. A thread spins only while its yields show that
- * nobody else wants its processor. A long wait sleeps, for a small part of what it has waited. */
+/* A plain store cannot wake anybody, so waits poll. How depends on what a thread's yields show:
+ *
+ * - They return at once: the processor is its own, so it spins.
+ * - They take microseconds: other PEs share it, so it yields at once.
+ * - They take a time slice: a busy thread shares it, which only a sleeper can get ahead of.
+ *
+ * A long wait sleeps, for a small part of what it has waited. */
 #include "shmem/job/job.h"
 #include "shmem/network/network.h"
 
@@ -8,13 +13,17 @@
 
 #define SPINS 256
 #define SWITCH (2 * MICROSECOND) /* a yield that takes this long has let another thread run */
+#define SLICE (700 * MICROSECOND)
 #define CALM_YIELDS 8
 #define WAKEFUL (2 * MILLISECOND)
 #define LONGEST_SLEEP MILLISECOND
 #define TESTS_PER_YIELD 16
 
-/* Yields to come before this thread spins again. */
-static _Thread_local __attribute__((tls_model("initial-exec"))) unsigned crowded, failed_tests;
+static _Thread_local __attribute__((tls_model("initial-exec"))) struct {
+    unsigned crowded; /* yields to come before it spins again */
+    unsigned failed_tests;
+    instant sleeps_until;
+} own;
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -27,25 +36,28 @@ static void relax(void) {
 void bide(patience *patience) {
     if (patience->rounds++ == 0 && world.networked)
         outboxes_flush();
-    if (!crowded && !world.networked && patience->rounds % SPINS) {
+    if (!own.crowded && !world.networked && patience->rounds % SPINS) {
         relax();
         return;
     }
     instant now = clock_now();
     patience->since = patience->since ? patience->since : now;
     patience->waited = now - patience->since;
-    if (patience->waited > WAKEFUL) {
+    if (patience->waited > WAKEFUL || now < own.sleeps_until) {
         job_exit_if_ending();
-        nanosleep(&(struct timespec){.tv_nsec = MIN(patience->waited / 64, LONGEST_SLEEP)}, NULL);
+        nanosleep(&(struct timespec){.tv_nsec = MIN(patience->waited / 64 + 1, LONGEST_SLEEP)},
+                  NULL);
         patience->rounds = SPINS - 1;
         return;
     }
     sched_yield();
-    crowded = clock_now() - now > SWITCH ? CALM_YIELDS : crowded - (crowded > 0);
+    instant took = clock_now() - now;
+    own.crowded = took > SWITCH ? CALM_YIELDS : own.crowded - (own.crowded > 0);
+    own.sleeps_until = took > SLICE ? now + MIN(8 * took, 50 * MILLISECOND) : 0;
 }
 
 void bide_after_test(void) {
-    if (++failed_tests % TESTS_PER_YIELD)
+    if (++own.failed_tests % TESTS_PER_YIELD)
         return;
     if (world.networked)
         outboxes_flush();

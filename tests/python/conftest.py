@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+import pes
 from devices import DOUBLED, KINDS, Device
 from pairs import ROUTES, Pair
 from support import ROOT, Child, Daemon
@@ -68,6 +69,7 @@ def daemon(folder, monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("CARPOOL_SOCKET", str(folder / "socket"))
     monkeypatch.setenv("CARPOOL_SECRET_FILE", str(folder / "secret"))
+    monkeypatch.setenv("CARPOOL_INTERFACE", "lo")
     monkeypatch.setenv("CARPOOL_SPILL_DIR", str(folder))
     monkeypatch.setenv("OCL_ICD_VENDORS", str(folder))  # finding PoCL takes a while
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
@@ -106,6 +108,12 @@ def doubles(request, tmp_path_factory):
     subprocess.check_output(["cmake", "-S", ROOT / "tests" / "doubles", "-B", build, python])
     subprocess.check_output(["cmake", "--build", build, "--parallel", "2"])
     return build / "doubles"
+
+
+@pytest.fixture(scope="session")
+def cases(tmp_path_factory):
+    """The program in tests/shmem."""
+    return pes.build(tmp_path_factory.mktemp("shmem") / "cases", *pes.SOURCES.glob("*.c"))
 
 
 @pytest.fixture

@@ -21,7 +21,10 @@ FLOORS = {
     "loader": 3,
     "transfer": 3,
     "preempt": 4,
+    "shmem": 4,
     "ucx": 4,
+    "pmix": 5,
+    "launch": 5,
     "cli": 5,
 }
 LIBRARY = Path(carpool.__file__).parent / "lib" / "libcarpool.so.1"
@@ -110,6 +113,25 @@ def test_the_transfer_example_with_cmake(prefix, tmp_path):
             assert (target.stdout.read(), target.wait()) == ('received "hello"\n', 0)
         finally:
             target.kill()
+
+
+def test_openshmem_with_its_wrapper_pkg_config_and_cmake(prefix, tmp_path):
+    ring, (package,) = ROOT / "examples" / "ring.c", prefix.rglob("carpool-shmem.pc")
+    output(prefix / "bin" / "carpool-oshcc", ring, "-o", tmp_path / "wrapped")
+    flags = output("pkg-config", "--cflags", "--libs", package).split()
+    output("cc", ring, "-o", tmp_path / "flagged", *flags, f"-Wl,-rpath,{package.parents[1]}")
+    (tmp_path / "CMakeLists.txt").write_text(f"""
+        cmake_minimum_required(VERSION 3.21)
+        project(user C)
+        find_package(carpool REQUIRED)
+        add_executable(found "{ring}")
+        target_link_libraries(found carpool::shmem)""")
+    output("cmake", "-S", tmp_path, "-B", tmp_path, f"-DCMAKE_PREFIX_PATH={prefix}")
+    output("cmake", "--build", tmp_path)
+    for name in "wrapped", "flagged", "found":
+        said = output(prefix / "bin" / "carpool-oshrun", "-np", "2", tmp_path / name)
+        assert said == "2 PEs were sent 3 in all\n"
+    assert not (prefix / "include" / "shmem.h").exists()
 
 
 def test_the_header_is_also_cpp():

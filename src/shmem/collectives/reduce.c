@@ -60,8 +60,8 @@ static void reduce_by_mail(const group *group, void *dest, const void *source, s
     alignas(16) long own[MAIL_WORDS] = {0}, sum[MAIL_WORDS], theirs[MAIL_WORDS];
     memcpy(own, source, size);
     for (int far = 1; far < machine->size; far++) {
-        long *box = (long *)locate(group->call, boxes[machine->me], sizeof *boxes,
-                                   circle_pe(machine, far));
+        long *box =
+            (long *)locate(group->call, boxes[machine->me], sizeof *boxes, circle_pe(machine, far));
         if (__atomic_fetch_or(box, 0, __ATOMIC_ACQUIRE)) /* which takes the line in one trip */
             await_mailbox(group, box, false);
         memcpy(box + 1, own, MAIL_BYTES);

@@ -37,6 +37,8 @@ static int send_to_hub(hub_message message) {
 
 static void *flush(void *unused) {
     fflush(stdout);
+    if (!atomic_load_explicit(&end_status, memory_order_relaxed))
+        launch_finish();
     fflush(NULL);
     bell_ring(&flushed);
     return unused;

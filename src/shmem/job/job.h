@@ -17,6 +17,9 @@ extern struct job {
 /* Finds out from the launcher, if there is one, which PE this is. Alone, the id stays zero. */
 int launch_find(job_id *id, int *me, int *size);
 
+/* Before an _exit(0), which the launcher would otherwise take for a failure. */
+void launch_finish(void);
+
 int job_join(const job_id *id, int me, int size);
 
 /* Gives every PE's offer, each of HUB_BODY_SIZE. Only until job_watch(). */

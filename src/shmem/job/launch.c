@@ -8,6 +8,13 @@
 #include <dlfcn.h>
 #include <stdlib.h>
 
+static const pmix_plugin *plugin;
+
+void launch_finish(void) {
+    if (plugin)
+        plugin->finish();
+}
+
 /* All that PMIx carries is the job's id. */
 static int ask_pmix(job_id *id, int *me, int *size) {
     char path[PATH_MAX];
@@ -15,7 +22,7 @@ static int ask_pmix(job_id *id, int *me, int *size) {
     if (status < 0)
         return status;
     void *library = dlopen(path, RTLD_NOW | RTLD_GLOBAL); /* PMIx's own plugins need its symbols */
-    const pmix_plugin *plugin = library ? dlsym(library, PMIX_PLUGIN_SYMBOL) : NULL;
+    plugin = library ? dlsym(library, PMIX_PLUGIN_SYMBOL) : NULL;
     if (!plugin)
         return fail(ENOENT, "this launcher needs Carpool built with PMIx (libpmix-dev): %s",
                     dlerror());

@@ -10,4 +10,5 @@
 typedef struct pmix_plugin {
     const char *(*start)(int *rank, int *size, bool *one_machine);
     const char *(*broadcast)(void *bytes, size_t size); /* from rank 0 */
+    void (*finish)(void);                               /* exit() does this too */
 } pmix_plugin;

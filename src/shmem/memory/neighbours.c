@@ -25,7 +25,8 @@ static void name_socket(int pe, char address[ADDRESS_CAPACITY]) {
 int neighbours_listen(void) {
     char address[ADDRESS_CAPACITY];
     name_socket(job.me, address);
-    return unix_listen(address, SOCK_SEQPACKET);
+    int fd = unix_listen(address, SOCK_SEQPACKET);
+    return fd == -EADDRINUSE ? fail(EADDRINUSE, "another process is PE %d", job.me) : fd;
 }
 
 static bool is_own_user(int fd) {
