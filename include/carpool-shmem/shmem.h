@@ -31,6 +31,13 @@ typedef struct {
     size_t total_ops;
 } shmem_ctx_session_config_t;
 
+/* On what kernels may call too, once shmemx_gpu.h is included. */
+#if defined(__CUDACC__) || defined(__HIP__)
+#define CARPOOL_ANYWHERE __attribute__((host, device))
+#else
+#define CARPOOL_ANYWHERE
+#endif
+
 #define CARPOOL_NAME(name) name
 #include "carpool_shmem/routines.h"
 #undef CARPOOL_NAME
@@ -40,6 +47,18 @@ typedef struct {
 #include "carpool_shmem/overloads.h"
 #elif defined(__STDC_VERSION__) && __STDC_VERSION__ >= 201112L
 #include "carpool_shmem/generics.h"
+#endif
+
+/* The deprecated generic names. */
+#if defined(__cplusplus) || (defined(__STDC_VERSION__) && __STDC_VERSION__ >= 201112L)
+#define shmem_cswap(...) shmem_atomic_compare_swap(__VA_ARGS__)
+#define shmem_fadd(...) shmem_atomic_fetch_add(__VA_ARGS__)
+#define shmem_add(...) shmem_atomic_add(__VA_ARGS__)
+#define shmem_finc(...) shmem_atomic_fetch_inc(__VA_ARGS__)
+#define shmem_inc(...) shmem_atomic_inc(__VA_ARGS__)
+#define shmem_swap(...) shmem_atomic_swap(__VA_ARGS__)
+#define shmem_set(...) shmem_atomic_set(__VA_ARGS__)
+#define shmem_fetch(...) shmem_atomic_fetch(__VA_ARGS__)
 #endif
 
 #endif

@@ -23,6 +23,26 @@ int shmemx_init_uniqueid(const shmemx_uniqueid_t *id, int my_pe, int n_pes);
 /* How a PE is reached: "mapped", "copy", "ucx" or "tcp". */
 const char *shmemx_pe_transport(int pe);
 
+/* Collective, after shmemx_gpu_init(). Memory on the device, aligned to 256 bytes; or NULL on all.
+ */
+void *shmemx_gpu_malloc(size_t size);
+void shmemx_gpu_free(void *ptr);
+
+/* What this PE's kernels have done. Times are added up over their threads. */
+typedef struct {
+    uint64_t puts, gets, atomics, signals, waits, fences, quiets, collectives;
+    uint64_t requests; /* of the proxy */
+    double slot_seconds, packing_seconds, fencing_seconds, host_seconds;
+    uint64_t reserved[11];
+} shmemx_stats_t;
+
+/* They may be called while kernels run. Counting is off at first, unless CARPOOL_SHMEM_STATS is
+ * set.
+ */
+void shmemx_stats_enable(int on);
+void shmemx_stats_read(shmemx_stats_t *stats);
+void shmemx_stats_reset(void);
+
 #ifdef __cplusplus
 }
 #endif

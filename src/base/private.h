@@ -109,6 +109,10 @@ uint64_t carpool_private_message_count(void);
 int carpool_private_engine_create(const carpool_engine_options *options, const uint8_t *key,
                                   carpool_engine **engine);
 
+/* Where kernels on `card`, a uuid, find a peer's region on a card. NULL if they cannot. */
+void *carpool_private_remote_mapping(const carpool_remote *remote, const char *card,
+                                     bool *takes_atomics);
+
 /* Over tcp, atomics and requests of up to this size between host regions are applied in the order
  * posted. */
 #define ORDERED_BYTES 4096

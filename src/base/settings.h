@@ -16,6 +16,8 @@
     X(SECRET_FILE, "the secret that engines share (default: ~/.config/carpool/secret)")            \
     X(TRANSPORT, "forces mapped, copy, ucx or tcp")                                                \
     X(INTERFACE, "the network interface that an OpenSHMEM job uses between machines")              \
+    X(SHMEM_PROXY, "\"always\" sends all that kernels do in OpenSHMEM through the host")           \
+    X(SHMEM_STATS, "if set, each PE prints what its kernels have done when it finalizes")          \
     X(LAUNCH, "how carpool-oshrun tells a PE of its job; not to be set by hand")                   \
     X(PYTHON, "the interpreter for 'carpool bench switch' (default: the package's)")
 

@@ -94,8 +94,8 @@ static const subcommand subcommands[] = {
      "[SUITE...] [--device D] [--model M]... [--quick] [--json]",
      "measure this machine, beside its limits",
      "  Suites: blocks, small, tcp, latency, attach, load, alloc, sleep and scale, which are the\n"
-     "  default; and switch, which needs PyTorch and transformers. They need 6 GiB of memory and\n"
-     "  2 GiB of disk.\n"
+     "  default; switch, which needs PyTorch and transformers; and kernels, which needs OpenCL.\n"
+     "  They need 6 GiB of memory and 2 GiB of disk.\n"
      "  --quick      one round of each: it shows that they run, and no more\n"
      "  --device D   for load, alloc, sleep and switch (default: host)\n"
      "  --model M    twice, for switch: a folder or a name on Hugging Face (default: two "

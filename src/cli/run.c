@@ -3,6 +3,7 @@
 #include "base/file.h"
 #include "base/settings.h"
 #include "base/text.h"
+#include "base/util.h"
 #include "cli/cli.h"
 
 #include <stdio.h>
@@ -44,6 +45,16 @@ static int add_library(const char *variable, const char *name) {
     return status < 0 ? status : append_to(variable, name);
 }
 
+/* The runs that one launcher starts, one for each PE, are one job. */
+static int identify_run(uint64_t *run) {
+    const char *launch = setting_get(SETTING_LAUNCH), *last = launch ? strrchr(launch, '/') : NULL;
+    const char *shared = setting_get(SETTING_RUN) ? NULL : last ?: getenv("PMIX_NAMESPACE");
+    if (!shared)
+        return random_fill(run, sizeof *run);
+    *run = hash_bytes(0, shared, strlen(shared));
+    return 0;
+}
+
 /* A job that the user did not name is called after its program, and no other run joins it. */
 static int name_job(const arguments *arguments, job_settings *settings) {
     const char *given = arguments->name;
@@ -52,9 +63,17 @@ static int name_job(const arguments *arguments, job_settings *settings) {
     char name[JOB_CAPACITY];
     text_copy(name, sizeof name, given ? given : basename(arguments->words[0]));
     text_make_printable(name);
-    int status = given ? name_check("the job's name", given, JOB_CAPACITY)
-                       : random_fill(&settings->run, sizeof settings->run);
+    int status =
+        given ? name_check("the job's name", given, JOB_CAPACITY) : identify_run(&settings->run);
     return status == 0 && setenv("CARPOOL_JOB", name, true) ? fail_no_memory() : status;
+}
+
+/* A run within a run is another job. A script that only sets a priority must not lift the quota. */
+static void inherit_quotas(job_settings *settings) {
+    job_settings outer;
+    job_settings_parse(setting_get(SETTING_RUN), &outer);
+    settings->quota_count = outer.quota_count;
+    memcpy(settings->quotas, outer.quotas, outer.quota_count * sizeof *outer.quotas);
 }
 
 static int prepare(const arguments *arguments) {
@@ -64,6 +83,8 @@ static int prepare(const arguments *arguments) {
     int status = parse_job_settings(arguments, &settings);
     if (status == 0)
         status = settings_slice(&slice);
+    if (status == 0 && !settings.quota_count)
+        inherit_quotas(&settings);
     if (status == 0)
         status = name_job(arguments, &settings);
     if (status != 0)

@@ -16,6 +16,7 @@
 #include <unistd.h>
 
 #define GRACE (2 * SECOND) /* to end by themselves, before PEs are killed */
+#define LONG_GRACE (30 * SECOND)
 #define EXIT_USAGE 2
 #define EXIT_CANNOT_RUN 126
 #define EXIT_NOT_FOUND 127
@@ -30,7 +31,7 @@ typedef struct launch {
     pid_t *pids; /* 0 once it has been reaped */
     int running;
     int absent; /* a PE that has exited with 0, and so cannot join; or -1 */
-    bool has_verdict;
+    bool has_verdict, has_spared;
     int status, signal;
     instant kill_at;
 } launch;
@@ -73,6 +74,8 @@ static _Noreturn void become(char **words, bool reads, pid_t parent, const sigse
         dup2(nothing, STDIN_FILENO);
     if (getppid() == parent)
         execvp(words[0], words);
+    if (errno == ENOENT) /* as mpirun does, it then looks in the current folder */
+        execv(words[0], words);
     *failure = errno;
     _exit(EXIT_CANNOT_RUN);
 }
@@ -163,7 +166,7 @@ static void take_signals(launch *it, int signals) {
             signal_all(it, signal);
         if (signal == SIGCHLD || signal == SIGUSR1 || signal == SIGUSR2)
             continue;
-        it->kill_at = it->signal ? 0 : it->kill_at;
+        it->kill_at = it->has_verdict ? 0 : it->kill_at;
         it->signal = signal;
         conclude(it, 128 + signal, "");
     }
@@ -180,6 +183,21 @@ static void take_signals(launch *it, int signals) {
     }
 }
 
+/* The PE that ended the job has longer, for its exit handlers. */
+static void kill_stragglers(launch *it) {
+    const hub_message *heard = &it->hub.end;
+    bool spares = !it->has_spared && !it->signal &&
+                  (heard->number == END_GLOBAL_EXIT || heard->number == END_EXIT);
+    for (int pe = 0; pe < it->hub.size; pe++) {
+        if (it->pids[pe] && it->has_spared && pe == heard->pe)
+            fprintf(stderr, "carpool-oshrun: killing PE %d, which has not finished exiting\n", pe);
+        if (it->pids[pe] && !(spares && pe == heard->pe))
+            kill(it->pids[pe], SIGKILL);
+    }
+    it->has_spared = spares;
+    it->kill_at = spares ? clock_now() + LONG_GRACE : NEVER;
+}
+
 static void supervise(launch *it, int signals) {
     while (it->running) {
         struct pollfd fds[] = {{signals, POLLIN, 0}, {it->hub.epoll_fd, POLLIN, 0}};
@@ -190,8 +208,7 @@ static void supervise(launch *it, int signals) {
             take_signals(it, signals);
         listen_to_hub(it);
         if (clock_now() >= it->kill_at && it->has_verdict) {
-            signal_all(it, SIGKILL);
-            it->kill_at = NEVER;
+            kill_stragglers(it);
         }
     }
 }

@@ -52,8 +52,42 @@ seat_mode lane_mode(const lane *lane) {
     return READ(lane->seat->mode);
 }
 
-bool lane_is_open(const lane *lane) {
-    return READ(lane->seat->open);
+/* Under the lock. Visits the other seats of the job until `visit` gives true. */
+static bool any_sibling(const lane *lane, bool (*visit)(const struct lane *, seat *)) {
+    uint32_t count = lane->board ? READ(lane->board->seats) : 0;
+    for (uint32_t i = 0; i < MIN(count, BOARD_SEATS); i++) {
+        seat *other = board_seat(lane->board, host_page_size(), i);
+        if (READ(other->job) == lane->job && visit(lane, other))
+            return true;
+    }
+    return false;
+}
+
+static bool is_ahead(const lane *lane, seat *other) {
+    return READ(other->running) && READ(other->joint_launches) > lane->joint_launches;
+}
+
+static bool wake_if_behind(const lane *lane, seat *other) {
+    if (!READ(other->open) && READ(other->joint_launches) < lane->joint_launches)
+        word_ring(&other->rings);
+    return false;
+}
+
+bool lane_is_open(lane *lane) {
+    if (READ(lane->seat->open))
+        return true;
+    pthread_mutex_lock(&lane->lock);
+    bool is_behind = any_sibling(lane, is_ahead);
+    pthread_mutex_unlock(&lane->lock);
+    return is_behind;
+}
+
+void lane_count_joint(lane *lane) {
+    pthread_mutex_lock(&lane->lock);
+    lane->joint_launches++;
+    lane_publish(lane);
+    any_sibling(lane, wake_if_behind);
+    pthread_mutex_unlock(&lane->lock);
 }
 
 void lane_await_change(lane *lane, bool was_open, instant deadline) {
@@ -76,6 +110,8 @@ void lane_publish(lane *lane) {
     WRITE(seat->busy, lane->busy);
     WRITE(seat->running, lane->running);
     WRITE(seat->time, lane->time);
+    WRITE(seat->job, lane->job);
+    WRITE(seat->joint_launches, lane->joint_launches);
     WRITE(seat->preemptions, lane->preemptions);
     atomic_store_explicit(&seat->allocated, lane->allocated, memory_order_seq_cst);
     if (READ(seat->level) != lane->level) {
@@ -86,7 +122,7 @@ void lane_publish(lane *lane) {
 
 /* The daemon, which is rung next, decides the same or puts it right. */
 static void hold_those_outranked(const lane *lane) {
-    if (!lane->board || !lane_is_open(lane) || lane_mode(lane) == SEAT_ALONE)
+    if (!lane->board || !READ(lane->seat->open) || lane_mode(lane) == SEAT_ALONE)
         return;
     uint32_t count = READ(lane->board->seats);
     for (uint32_t i = 0; i < MIN(count, BOARD_SEATS); i++) {
@@ -158,7 +194,7 @@ void lane_depart(lane *lane) {
 void lane_report(lane *lane, bool running, bool held) {
     pthread_mutex_lock(&lane->lock);
     if (running != lane->running || held != lane->held) {
-        bool has_left = lane->running && !running && !lane_is_open(lane);
+        bool has_left = lane->running && !running && !READ(lane->seat->open);
         count_time(lane, clock_now());
         lane->preemptions += held && !lane->held;
         lane->running = running;
@@ -167,6 +203,8 @@ void lane_report(lane *lane, bool running, bool held) {
         follow_work(lane);
         if (has_left)
             lane_ring(lane);
+        if (running && lane->joint_launches)
+            any_sibling(lane, wake_if_behind);
     }
     pthread_mutex_unlock(&lane->lock);
 }
@@ -247,6 +285,8 @@ lane *lane_create(const char *uuid, uint64_t device_size, preempt_level level, l
                     .reminder = NEVER,
                     .level = level,
                     .allowance = {UINT64_MAX, INT64_MAX, 0}};
+    const char *job = setting_get(SETTING_JOB) ?: "";
+    fresh->job = hash_bytes(run_settings()->run, job, strlen(job));
     text_copy(fresh->uuid, sizeof fresh->uuid, uuid);
     if (lane_map_vacant_seat(fresh) < 0) {
         free(fresh);

@@ -33,7 +33,7 @@ lane *lane_create(const char *uuid, uint64_t device_size, preempt_level level, l
 /* Its address never changes, and it begins a page. */
 seat *lane_seat(const lane *lane);
 seat_mode lane_mode(const lane *lane);
-bool lane_is_open(const lane *lane);
+bool lane_is_open(lane *lane);
 
 /* Returns when the lane opens or closes, at the deadline, or early. */
 void lane_await_change(lane *lane, bool was_open, instant deadline);
@@ -44,6 +44,10 @@ void lane_depart(lane *lane);
 
 /* Whether work is on the device, and whether some is waiting for the lane to open. */
 void lane_report(lane *lane, bool running, bool held);
+
+/* Counts the start of a kernel that may wait for those of the job's other processes. While it runs,
+ * the lanes of those that have started fewer are open, or it would keep the device for nothing. */
+void lane_count_joint(lane *lane);
 
 /* Has the tender run by then. */
 void lane_remind(lane *lane, instant at);

@@ -25,6 +25,7 @@ struct lane {
     instant wakes_at;   /* the thread; 0 while it is awake */
     instant reminder;
     uint64_t time, preemptions;
+    uint64_t job, joint_launches;
     preempt_level level;
     char reason[REASON_CAPACITY];
 

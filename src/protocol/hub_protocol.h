@@ -60,9 +60,10 @@ typedef struct pe_card {
     uint64_t machine; /* the same for PEs that can map each other */
     uint64_t kernel;  /* the same for PEs that share physical memory */
     uint64_t program;
-    uint64_t heap;   /* the capacity that it asks for; 0 for the default */
-    uint64_t memory; /* of its machine */
-    uint64_t unused[3];
+    uint64_t heap;    /* the capacity that it asks for; 0 for the default */
+    uint64_t memory;  /* of its machine */
+    uint64_t largest; /* heap that its limits allow */
+    uint64_t unused[2];
 } pe_card;
 
 _Static_assert(sizeof(job_id) == 256 && sizeof(hub_message) == 88 &&

@@ -6,7 +6,17 @@ add_library(carpool_hub OBJECT job/hub.c job/id.c)
 
 folder_sources(sources .)
 list(FILTER sources EXCLUDE REGEX "/job/(hub|id)\\.c$")
-add_library(carpool_shmem SHARED ${sources})
+set(kernel ${headers}/carpool_shmem/kernel)
+set(prelude ${headers}/carpool_shmem/constants.h ${kernel}/layout.h ${kernel}/builtins.h
+    ${CMAKE_CURRENT_SOURCE_DIR}/kernels/layer.cl ${kernel}/ring.h ${kernel}/operations.h
+    ${kernel}/collectives.h ${kernel}/context_first.h ${kernel}/routines.h)
+list(TRANSFORM prelude REPLACE "(.+)" "FILE(\"\\1\")" OUTPUT_VARIABLE prelude_files)
+list(JOIN prelude_files " " prelude_files)
+configure_file(kernels/prelude.c.in prelude.c @ONLY)
+set_property(SOURCE ${CMAKE_CURRENT_BINARY_DIR}/prelude.c PROPERTY OBJECT_DEPENDS ${prelude})
+
+add_library(carpool_shmem SHARED ${sources} ${CMAKE_CURRENT_BINARY_DIR}/prelude.c)
+target_include_directories(carpool_shmem SYSTEM PRIVATE ${opencl_layer_headers})
 target_include_directories(carpool_shmem PUBLIC $<BUILD_INTERFACE:${headers}>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/carpool-shmem>)
 target_link_libraries(carpool_shmem PRIVATE carpool_hub carpool_base carpool ${CMAKE_DL_LIBS})
@@ -33,6 +43,17 @@ endif()
 
 add_executable(carpool-oshrun ../launch/oshrun.c ../base/thread_state.c)
 target_link_libraries(carpool-oshrun PRIVATE carpool_hub carpool_base)
+
+set(folder ${PROJECT_SOURCE_DIR}/src/kernel_bench)
+folder_sources(sources ${folder})
+add_executable(carpool-kernel-bench ${sources})
+target_compile_definitions(carpool-kernel-bench PRIVATE KERNELS_FILE="${folder}/kernels.cl")
+set_property(SOURCE ${folder}/device.c PROPERTY OBJECT_DEPENDS ${folder}/kernels.cl)
+target_include_directories(carpool-kernel-bench SYSTEM PRIVATE ${opencl_layer_headers})
+target_link_libraries(carpool-kernel-bench PRIVATE carpool_shmem carpool_base carpool ${CMAKE_DL_LIBS})
+set_target_properties(carpool-kernel-bench PROPERTIES INSTALL_RPATH $ORIGIN
+                      RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
+install(TARGETS carpool-kernel-bench DESTINATION ${CMAKE_INSTALL_LIBDIR})
 
 file(RELATIVE_PATH include_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 function(add_wrapper name variable compiler)

@@ -1,6 +1,6 @@
 /* The untyped core of puts, gets and atomics: a load or a store for a neighbour, and else the
  * context's outbox. */
-#include "shmem/context.h"
+#include "shmem/kernels/kernels.h"
 
 char *extent_of(char *first, size_t block, size_t count, ptrdiff_t stride, size_t *size) {
     size_t reach = bytes_of(count - 1, stride < 0 ? -(size_t)stride : (size_t)stride);
@@ -19,10 +19,18 @@ static void copy_blocks(const movement *what, char *there) {
     }
 }
 
+static bool involves_card(const movement *what) {
+    return what->place == LOCAL_ON_CARD || card_has(what->remote, 1);
+}
+
 void move_blocks(const char *call, shmem_ctx_t ctx, const movement *what, int pe, bool wait) {
     pe = context_pe(call, ctx, pe);
     if (!what->block || !what->count)
         return;
+    if (involves_card(what)) {
+        card_move(call, ctx, what, pe, wait);
+        return;
+    }
     size_t size = 0;
     char *low = extent_of(what->remote, what->block, what->count, what->remote_stride, &size);
     char *there =
@@ -62,7 +70,7 @@ void get_bytes(const char *call, shmem_ctx_t ctx, void *dest, const void *source
 static char *locate_word(const char *call, const word_change *change, int pe) {
     if ((uintptr_t)change->word % change->width)
         die(call, "the address %p is not aligned to %u bytes", change->word, change->width);
-    return locate(call, change->word, change->width, pe);
+    return card_has(change->word, 1) ? NULL : locate(call, change->word, change->width, pe);
 }
 
 void change_word(const char *call, shmem_ctx_t ctx, const word_change *change, void *fetch, int pe,
@@ -71,7 +79,10 @@ void change_word(const char *call, shmem_ctx_t ctx, const word_change *change, v
     word_change mapped = *change;
     mapped.word = locate_word(call, change, pe);
     if (!mapped.word) {
-        outbox_atomic(context_outbox(call, ctx), call, change, fetch, pe, wait);
+        if (card_has(change->word, 1))
+            card_change(call, ctx, change, fetch, pe, wait);
+        else
+            outbox_atomic(context_outbox(call, ctx), call, change, fetch, pe, wait);
         return;
     }
     uint64_t old = word_apply(&mapped);
@@ -79,14 +90,23 @@ void change_word(const char *call, shmem_ctx_t ctx, const word_change *change, v
         memcpy(fetch, &old, change->width);
 }
 
-void put_with_signal(const char *call, shmem_ctx_t ctx, void *dest, const void *source, size_t size,
-                     const word_change *signal, int pe, bool wait) {
+void move_with_signal(const char *call, shmem_ctx_t ctx, const movement *what,
+                      const word_change *signal, int pe, bool wait) {
     int target = context_pe(call, ctx, pe);
-    if (!locate_word(call, signal, target) && size && !locate(call, dest, size, target)) {
-        movement what = {(void *)source, dest, size, .count = 1, .put = true};
-        outbox_move(context_outbox(call, ctx), call, &what, signal, target, wait);
+    bool on_card = involves_card(what) || card_has(signal->word, 1);
+    if (!locate_word(call, signal, target) && !on_card && what->block &&
+        !locate(call, what->remote, what->block, target)) {
+        outbox_move(context_outbox(call, ctx), call, what, signal, target, wait);
         return;
     }
-    put_bytes(call, ctx, dest, source, size, pe, wait);
+    move_blocks(call, ctx, what, pe, wait);
+    if (on_card && what->block) /* the two may take different ways */
+        context_quiet(call, ctx);
     change_word(call, ctx, signal, NULL, pe, wait);
+}
+
+void put_with_signal(const char *call, shmem_ctx_t ctx, void *dest, const void *source, size_t size,
+                     const word_change *signal, int pe, bool wait) {
+    move_with_signal(call, ctx, &(movement){(void *)source, dest, size, .count = 1, .put = true},
+                     signal, pe, wait);
 }

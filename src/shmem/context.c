@@ -1,5 +1,6 @@
 /* Contexts: making them, ordering and completion. Operations on neighbours are complete when they
  * return, so a context matters only for the network. */
+#include "shmem/kernels/kernels.h"
 #include "shmem/team.h"
 
 #include <stdlib.h>
@@ -94,6 +95,8 @@ void context_fence(const char *call, shmem_ctx_t ctx) {
 
 /* Orders stores before loads as well. */
 void context_quiet(const char *call, shmem_ctx_t ctx) {
+    if (ctx == SHMEM_CTX_DEFAULT)
+        kernels_quiet();
     outbox *box = busy_outbox(call, ctx);
     if (box)
         outbox_quiet(box, -1);

@@ -41,6 +41,8 @@ void put_bytes(const char *call, shmem_ctx_t ctx, void *dest, const void *source
 void get_bytes(const char *call, shmem_ctx_t ctx, void *dest, const void *source, size_t size,
                int pe, bool wait);
 void move_blocks(const char *call, shmem_ctx_t ctx, const movement *what, int pe, bool wait);
+void move_with_signal(const char *call, shmem_ctx_t ctx, const movement *what,
+                      const word_change *signal, int pe, bool wait);
 void put_with_signal(const char *call, shmem_ctx_t ctx, void *dest, const void *source, size_t size,
                      const word_change *signal, int pe, bool wait);
 

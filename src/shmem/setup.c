@@ -6,6 +6,7 @@
 #include "device/host.h"
 #include "shmem/environment.h"
 #include "shmem/job/job.h"
+#include "shmem/kernels/kernels.h"
 #include "shmem/memory/memory.h"
 #include "shmem/network/network.h"
 #include "shmem/team.h"
@@ -32,6 +33,7 @@ static int describe_self(pe_card *card) {
     *card = (pe_card){.kernel = hash_bytes(0, boot, strlen(boot)), .program = globals_signature()};
     card->machine = hash_bytes(card->kernel, place, sizeof place);
     host_measure(&card->memory, &(uint64_t){0});
+    card->largest = heap_largest_capacity();
     return environment_heap_size(&card->heap);
 }
 
@@ -66,7 +68,7 @@ static uint64_t read_cards(const pe_card *cards) {
                                    cards[pe].program == cards[job.me].program};
         world.networked |= machine->first != 0;
         asked = MAX(asked, cards[pe].heap);
-        fair = MIN(fair, cards[pe].memory / (uint64_t)kernel->count);
+        fair = MIN(MIN(fair, cards[pe].largest), cards[pe].memory / (uint64_t)kernel->count);
     }
     tdestroy(machines, leave_be);
     tdestroy(kernels, leave_be);
@@ -110,6 +112,7 @@ static int assemble(uint64_t *capacity) {
 
 static void dismantle(void) {
     world.size = 0;
+    kernels_close();
     teams_close();
     heap_close();
     network_close();
@@ -122,18 +125,21 @@ static void dismantle(void) {
 
 static void finalize(const char *call) {
     contexts_quiet(call);
-    job_leave(team_of(call, SHMEM_TEAM_WORLD)->group.begun);
+    job_leave(atomic_load_explicit(&world.collectives, memory_order_relaxed));
 }
 
-/* Many programs never call shmem_finalize. The memory stays, for the other exit handlers. */
 static void at_exit(int status, void *unused) {
     (void)unused;
-    if (!world.size || job_is_ending())
-        return;
-    if (status & 0xff) {
+    if (world.size && !job_is_mine_to_end() && (status & 0xff))
         job_end(status & 0xff, END_EXIT);
+}
+
+/* Many programs never call shmem_finalize. This comes after the program's own exit handlers, which
+ * may yet do so. The memory stays, for other libraries'. */
+__attribute__((destructor)) static void after_exit_handlers(void) {
+    if (!world.size || job_is_mine_to_end())
         return;
-    }
+    kernels_stop(false);
     finalize("exit");
     job_end(0, END_EXIT); /* there is nobody left to tell */
 }
@@ -150,8 +156,6 @@ static int start(const job_id *given, int me, int size) {
     static bool has_handlers;
     job_id id;
     uint64_t capacity = 0;
-    if (is_child)
-        return fail(ENOTSUP, "a process that a PE has forked must exec before it can be a PE");
     int status = given ? 0 : launch_find(&id, &me, &size);
     if (status == 0)
         status = job_join(given ? given : &id, me, size);
@@ -166,12 +170,17 @@ static int start(const job_id *given, int me, int size) {
     has_handlers = true;
     carpool_private_suggest_job(program_invocation_short_name, job.id.name);
     world.size = (unsigned)size;
+    has_been_initialized = true;
     teams_open();
     environment_report(capacity);
     return 0;
 }
 
 static int initialize(const char *call, const job_id *id, int me, int size) {
+    if (is_child) {
+        warn(call, "a process that a PE has forked must exec before it can be a PE");
+        return -ENOTSUP;
+    }
     pthread_mutex_lock(&lock);
     int status = world.size ? 0 : start(id, me, size);
     if (status < 0) {
@@ -224,12 +233,13 @@ int shmemx_init_uniqueid(const shmemx_uniqueid_t *id, int my_pe, int n_pes) {
 }
 
 ROUTINE(void, shmem_finalize, (void)) {
-    if (!world.size || job_is_ending())
+    if (!world.size || job_is_mine_to_end())
         return;
     pthread_mutex_lock(&lock);
     if (atomic_fetch_sub_explicit(&depth, 1, memory_order_release) > 1) {
         barrier_all("shmem_finalize");
     } else {
+        kernels_stop(true);
         finalize("shmem_finalize");
         dismantle();
     }

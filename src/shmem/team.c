@@ -1,5 +1,7 @@
 #include "shmem/team.h"
 
+#include "shmem/kernels/kernels.h"
+
 #include <stdlib.h>
 
 #define SLOT_WORDS (MAX_TEAMS / 64)
@@ -13,21 +15,37 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static team *teams[MAX_TEAMS];
 static uint64_t taken[SLOT_WORDS]; /* under the lock */
 
+static void set_team(int slot, team *fresh) {
+    pthread_mutex_lock(&lock);
+    teams[slot] = fresh;
+    pthread_mutex_unlock(&lock);
+}
+
 /* Takes over the array. */
-static team *create(const char *call, int slot, int *pes, int size) {
-    team *fresh = teams[slot] = require_memory(call, 1, sizeof *fresh);
-    layout_build(&fresh->layout, call, pes, size);
+static team *create(const char *call, int slot, int *pes, carpool_team shape) {
+    team *fresh = require_memory(call, 1, sizeof *fresh);
+    layout_build(&fresh->layout, call, pes, shape.size);
     fresh->slot = slot;
+    fresh->shape = shape;
+    fresh->shape.me = fresh->layout.all.me;
     fresh->group = (group){.layout = &fresh->layout,
-                           .area = (sync_area *)(world.control + slot * (CONTROL_SIZE / MAX_TEAMS)),
+                           .area = (sync_area *)(world.control + slot * SLOT_SIZE),
                            .seen = &fresh->seen};
+    set_team(slot, fresh);
     return fresh;
 }
 
 static void destroy(team *old) {
-    teams[old->slot] = NULL;
+    set_team(old->slot, NULL);
     layout_free(&old->layout);
     free(old);
+}
+
+void teams_describe(carpool_team shapes[MAX_TEAMS]) {
+    pthread_mutex_lock(&lock);
+    for (int slot = 0; slot < MAX_TEAMS; slot++)
+        shapes[slot] = teams[slot] ? teams[slot]->shape : (carpool_team){0};
+    pthread_mutex_unlock(&lock);
 }
 
 void teams_open(void) {
@@ -37,7 +55,8 @@ void teams_open(void) {
         for (int pe = 0; pe < (int)world.size; pe++)
             if (slot == WORLD_SLOT || is_neighbour(pe))
                 pes[size++] = pe;
-        create("shmem_init", slot, pes, size);
+        create("shmem_init", slot, pes,
+               (carpool_team){size, .stride = 1, .of_neighbours = slot == SHARED_SLOT});
         taken[0] |= 1U << slot;
     }
     contexts_open();
@@ -54,15 +73,17 @@ team *team_of(const char *call, shmem_team_t handle) {
     require_world(call);
     if (!handle)
         die(call, "the team is SHMEM_TEAM_INVALID");
-    return handle == SHMEM_TEAM_WORLD    ? teams[WORLD_SLOT]
-           : handle == SHMEM_TEAM_SHARED ? teams[SHARED_SLOT]
-                                         : handle;
+    uintptr_t slot = (uintptr_t)handle - 1;
+    if (slot >= MAX_TEAMS || !teams[slot])
+        die(call, "the team does not exist, or has been destroyed");
+    return teams[slot];
 }
 
 const group *team_enter(const char *call, shmem_team_t handle) {
     group *group = &team_of(call, handle)->group;
     group->call = call;
-    group->begun += handle == SHMEM_TEAM_WORLD;
+    group->begun++;
+    group->of_world = handle == SHMEM_TEAM_WORLD ? begin_world_collective() : 0;
     return group;
 }
 
@@ -117,9 +138,15 @@ static int split(const char *call, shmem_team_t parent, int start, int stride, i
         free(pes);
         return slot < 0;
     }
-    *made = create(call, slot, pes, size);
+    carpool_team shape = team_of(call, parent)->shape;
+    shape.size = size;
+    shape.start += start * shape.stride;
+    shape.stride *= size > 1 ? stride : 1;
+    team *fresh = create(call, slot, pes, shape);
     if (config && (mask & SHMEM_TEAM_NUM_CONTEXTS))
-        (*made)->config.num_contexts = config->num_contexts;
+        fresh->config.num_contexts = config->num_contexts;
+    kernels_note_team(slot, &fresh->shape);
+    *made = as_pointer((uint64_t)slot + 1);
     return 0;
 }
 
@@ -165,10 +192,12 @@ ROUTINE(void, shmem_team_destroy, (shmem_team_t team)) {
         return;
     const group *group = team_enter(call, team);
     contexts_close(team);
+    kernels_quiet();
     group_sync(group);
-    memset(group->area, 0, sizeof *group->area);
-    int slot = team->slot;
-    destroy(team);
+    int slot = team_of(call, team)->slot;
+    memset(group->area, 0, SLOT_SIZE);
+    destroy(teams[slot]);
+    kernels_note_team(slot, &(carpool_team){0});
     set_taken(slot, false);
 }
 

@@ -1,5 +1,5 @@
 /* Waits and tests, for each type. */
-#include "shmem/world.h"
+#include "shmem/kernels/kernels.h"
 
 typedef struct condition {
     const char *call;
@@ -15,9 +15,10 @@ typedef struct condition {
 
 /* A number that orders as the word does. Acquire, pairs with whatever fenced or signalled it. */
 static uint64_t key_of(const condition *it, const void *word) {
-    uint64_t bits = it->width == 8   ? __atomic_load_n((const uint64_t *)word, __ATOMIC_ACQUIRE)
-                    : it->width == 4 ? __atomic_load_n((const uint32_t *)word, __ATOMIC_ACQUIRE)
-                                     : __atomic_load_n((const uint16_t *)word, __ATOMIC_ACQUIRE);
+    uint64_t bits = card_has(word, 1) ? card_read(it->call, word, it->width)
+                    : it->width == 8  ? __atomic_load_n((const uint64_t *)word, __ATOMIC_ACQUIRE)
+                    : it->width == 4  ? __atomic_load_n((const uint32_t *)word, __ATOMIC_ACQUIRE)
+                                      : __atomic_load_n((const uint16_t *)word, __ATOMIC_ACQUIRE);
     return bits ^ (uint64_t)it->is_signed << (8 * it->width - 1);
 }
 
@@ -51,7 +52,7 @@ static void check(const condition *it) {
     if (it->cmp < SHMEM_CMP_EQ || it->cmp > SHMEM_CMP_LE)
         die(it->call, "%d is not one of the comparisons SHMEM_CMP_*", it->cmp);
     size_t size = bytes_of(it->count, it->width);
-    if (size && !locate_quickly(it->ivars, size, world.me))
+    if (size && !locate_quickly(it->ivars, size, world.me) && !card_has(it->ivars, size))
         locate(it->call, it->ivars, size, world.me);
 }
 

@@ -3,6 +3,7 @@
 
 #include "base/text.h"
 #include "shmem/job/job.h"
+#include "shmem/kernels/kernels.h"
 #include "shmem/memory/memory.h"
 
 #include <stdarg.h>
@@ -10,6 +11,7 @@
 #include <stdlib.h>
 
 struct world world;
+bool has_been_initialized;
 
 static void report(const char *call, const char *format, va_list arguments) {
     char text[2 * ERROR_CAPACITY];
@@ -37,7 +39,9 @@ void die(const char *call, const char *format, ...) {
 
 void require_world(const char *call) {
     if (!world.size)
-        die(call, "OpenSHMEM is not initialized in this process; call shmem_init first");
+        die(call, "OpenSHMEM is not initialized: %s",
+            has_been_initialized ? "it has been finalized, or this is a PE's forked child"
+                                 : "call shmem_init first");
 }
 
 void require_pe(const char *call, int pe) {
@@ -66,11 +70,17 @@ static _Noreturn void refuse(const char *call, const void *address, size_t size,
     if (globals_zone(address, 1) && !world.pes[pe].same_program)
         die(call, "the global at %p is not symmetric with PE %d, which runs another program",
             address, pe);
+    if (globals_are_constant(address, 1))
+        die(call, "the object at %p is constant", address);
+    if (card_has(address, 1))
+        die(call, "%p is on the device, where only puts, gets, atomics and waits of the host reach",
+            address);
     if (is_symmetric(address, 1, pe))
         die(call, "%zu bytes at %p go past the end of symmetric memory", size, address);
     die(call, "the address %p is not symmetric: it must be from shmem_malloc%s", address,
         world.globals_size ? ", or a global or static variable of the executable"
-                           : ", since the executable is not linked with OpenSHMEM");
+                           : ", since the executable is not linked with OpenSHMEM, or its globals "
+                             "exceed ulimit -f");
 }
 
 char *locate(const char *call, const void *address, size_t size, int pe) {
@@ -121,12 +131,14 @@ ROUTINE(int, shmem_pe_accessible, (int pe)) {
 
 ROUTINE(int, shmem_addr_accessible, (const void *addr, int pe)) {
     require_world("shmem_addr_accessible");
-    return (unsigned)pe < world.size && is_symmetric(addr, 1, pe);
+    return (unsigned)pe < world.size && (is_symmetric(addr, 1, pe) || card_has(addr, 1));
 }
 
 ROUTINE(void *, shmem_ptr, (const void *dest, int pe)) {
     require_world("shmem_ptr");
-    return pshmem_addr_accessible(dest, pe) ? locate("shmem_ptr", dest, 1, pe) : NULL;
+    if (!pshmem_addr_accessible(dest, pe))
+        return NULL;
+    return card_has(dest, 1) ? card_locate(dest, pe) : locate("shmem_ptr", dest, 1, pe);
 }
 
 ROUTINE(void, shmem_info_get_version, (int *major, int *minor)) {

@@ -10,8 +10,13 @@
 #include "base/wait.h"
 #include "shmem/routine.h"
 
-#define MAX_TEAMS 256
-#define CONTROL_SIZE (sizeof(long) * SHMEM_SYNC_SIZE * MAX_TEAMS)
+#include <carpool_shmem/kernel/layout.h>
+
+/* A team's slot has a pSync for the host's collectives, and then the area of the kernels'. */
+#define MAX_TEAMS CARPOOL_TEAMS
+#define PSYNC_SIZE (SHMEM_SYNC_SIZE * sizeof(long))
+#define SLOT_SIZE (PSYNC_SIZE + sizeof(carpool_area))
+#define CONTROL_SIZE (SLOT_SIZE * MAX_TEAMS)
 
 /* A neighbour's memory is mapped when it is first used. Release and acquire. */
 typedef struct window {
@@ -38,7 +43,10 @@ extern struct world {
     char *controls; /* those of all neighbours, by place */
     char *control;
     pe_facts *pes;
+    _Atomic uint64_t collectives; /* of all the PEs, that this one has begun; relaxed */
 } world;
+
+extern bool has_been_initialized;
 
 /* Prints the message, after the call's name, and ends the job. */
 _Noreturn void die(const char *call, const char *format, ...) PRINTF_LIKE(2);
@@ -85,6 +93,7 @@ static inline size_t bytes_of(size_t count, size_t size) {
 /* How every wait passes its time: it spins, yields, and at last sleeps. It begins as zeros. */
 typedef struct patience {
     unsigned rounds;
+    unsigned looks; /* that the waiter has taken at why it takes so long */
     instant since, waited;
 } patience;
 

@@ -35,10 +35,10 @@ print("two GPT-2 models with random weights")
 """
 
 
-def plan(folder, rehearse, doubles):
-    """Each step's seconds and commands. The seconds add up to less than eight minutes, and what a
+def plan(folder, rehearse, bundle):
+    """Each step's seconds and commands. The seconds add up to less than nine minutes, and what a
     step does not use goes to the next."""
-    drivers = ["--doubles", doubles] if rehearse else ["--real"]
+    drivers = ["--doubles", bundle / "doubles"] if rehearse else ["--real"]
     pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-p", "pytest_timeout"]
     pytest += ["-v", "-ra", "--no-header", "--tb=short", "--timeout=60", "--kind=cuda", *drivers]
     models = ["--model", folder / "6", "--model", folder / "12"]
@@ -57,6 +57,10 @@ def plan(folder, rehearse, doubles):
         ),
         "preemption": (50, [[*pytest, "tests/python/test_preempt_cuda.py"]]),
         "latency": (60, [[sys.executable, ROOT / "tests/gpu/latency.py"]]),
+        "kernels": (
+            60,
+            [] if rehearse else [[sys.executable, ROOT / "tests/gpu/kernels.py", bundle]],
+        ),
         "switch": (
             50,
             [
@@ -97,7 +101,9 @@ def run_step(commands, deadline):
         lines[LAST_LINES:-LAST_LINES] = ["[...]"]
     verdict = next((each for each in verdicts if each != "passed"), "passed")
     only_skips = lines and " skipped" in lines[-1] and " passed" not in lines[-1]
-    return "skipped" if verdict == "passed" and only_skips else verdict, "\n".join(lines)
+    return "skipped" if verdict == "passed" and (
+        only_skips or not commands
+    ) else verdict, "\n".join(lines)
 
 
 def write_report(path, title, results):
@@ -109,7 +115,7 @@ def write_report(path, title, results):
 
 def main():
     parser = argparse.ArgumentParser(prog="scripts/gpu-check", description=__doc__)
-    names = list(plan(Path(), False, None))
+    names = list(plan(Path(), False, Path()))
     parser.add_argument(
         "steps", nargs="*", metavar="STEP", help=f"{', '.join(names)} (default: all)"
     )
@@ -132,7 +138,7 @@ def main():
             os.environ["LD_LIBRARY_PATH"] = (
                 f"{doubles}:{os.environ.get('LD_LIBRARY_PATH', doubles)}"
             )
-        for step, (seconds, commands) in plan(folder, options.rehearse, doubles).items():
+        for step, (seconds, commands) in plan(folder, options.rehearse, options.bundle).items():
             deadline, began = deadline + seconds, time.monotonic()
             if step in (options.steps or names):
                 verdict, output = run_step(commands, deadline)

@@ -1,6 +1,7 @@
 """Each test gets its own folder, secret and daemon, and leaves no process behind."""
 
 import contextlib
+import fcntl
 import gc
 import os
 import signal
@@ -112,8 +113,20 @@ def doubles(request, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def cases(tmp_path_factory):
-    """The program in tests/shmem."""
-    return pes.build(tmp_path_factory.mktemp("shmem") / "cases", *pes.SOURCES.glob("*.c"))
+    """The program in tests/shmem, built once for all of pytest's workers."""
+    base = tmp_path_factory.getbasetemp()
+    program = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cases"
+    with open(f"{program}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        sources = [*pes.SOURCES.glob("*.c"), *pes.SOURCES.glob("kernels/*.c")]
+        flags = [
+            "-D_GNU_SOURCE",
+            "-rdynamic",
+            f"-I{ROOT}/include",
+            "-l:libcarpool.so.1",
+            "-lOpenCL",
+        ]
+        return program if program.exists() else pes.build(program, *sources, *flags)
 
 
 @pytest.fixture
@@ -121,7 +134,7 @@ def device(request, daemon, folder, monkeypatch):
     """Each kind in turn. On a double, a call that the vendor forbids fails the test."""
     kind = request.param
     if kind == "opencl":
-        monkeypatch.delenv("OCL_ICD_VENDORS")
+        monkeypatch.delenv("OCL_ICD_VENDORS", raising=False)
     if kind in DOUBLED and not request.config.option.real:
         (folder / "cards").mkdir()
         monkeypatch.setenv("CARPOOL_DOUBLE_FOLDER", str(folder / "cards"))

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from hosts import FAR, NEAR, Hosts
 from support import ROOT
 
 TOOLS = Path(sys.executable).parent
@@ -51,3 +52,19 @@ def written_cases():
     lines = [line for path in SOURCES.glob("*.c") for line in path.read_text().splitlines()]
     cases = [line[5:-3].replace(",", "") for line in lines if line.startswith("CASE(")]
     return passed_cases("\n".join(cases))
+
+
+class Cluster:
+    """Two hosts that have the same name, with mpirun's own daemon on the second."""
+
+    def __init__(self, spawn, folder):
+        self.hosts = Hosts(spawn)
+        shell = folder / "remote-shell"
+        far = " ".join(self.hosts.on(self.hosts.far))
+        shell.write_text(f'#!/bin/sh\nshift\nTMPDIR={folder} exec {far} sh -c "$*"\n')
+        shell.chmod(0o755)
+        self.mpirun = [*self.hosts.on(self.hosts.near), *MPIRUN, "--mca", "plm_rsh_agent", shell]
+
+    def begin(self, near, far, *command, **environment):
+        hosts = ["--host", f"{NEAR}:{near},{FAR}:{far}", "-np", near + far, "--bind-to", "none"]
+        return begin(*self.mpirun, *hosts, *command, **{"CARPOOL_INTERFACE": "", **environment})

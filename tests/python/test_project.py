@@ -15,6 +15,7 @@ FLOORS = {
     "base": 0,
     "device": 1,
     "protocol": 1,
+    "syntax": 1,
     "client": 2,
     "daemon": 2,
     "formats": 2,
@@ -25,6 +26,7 @@ FLOORS = {
     "ucx": 4,
     "pmix": 5,
     "launch": 5,
+    "kernel_bench": 5,
     "cli": 5,
 }
 LIBRARY = Path(carpool.__file__).parent / "lib" / "libcarpool.so.1"

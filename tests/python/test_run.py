@@ -175,3 +175,9 @@ def test_a_jobs_processes_are_gated_together(spawn, device):
 def test_set_job_refuses(settings, error):
     with pytest.raises(error):
         carpool.set_job(**settings)
+
+
+def test_a_run_within_a_run_keeps_the_quota(spawn):
+    child = spawn(prefix=[*run("--memory", "8M"), *run("--priority", "high")])
+    with pytest.raises(MemoryError, match="quota"):
+        child("carpool.alloc(16 << 20)")

@@ -163,9 +163,9 @@ def test_a_type_without_a_routine_does_not_compile(tmp_path):
 
 
 def test_the_library_exports_its_headers_and_nothing_else(tmp_path):
-    (tmp_path / "a.c").write_text("#include <pshmem.h>\n#include <shmemx.h>\n")
+    (tmp_path / "a.c").write_text("#include <pshmem.h>\n#include <shmemx_opencl.h>\n")
     text, _ = finish(begin(TOOLS / "carpool-oshcc", "-std=c99", "-E", tmp_path / "a.c"))
     declared = set(re.findall(r"\b(p?(?:sh[mrf]\w+|start_pes|_my_pe|_num_pes)) *\(", text))
     library = Path(carpool.__file__).parent / "lib" / "libcarpool-shmem.so.1"
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
-    assert len(declared) > 3000 and set(re.findall(r" [TW] (\w+)", symbols)) == declared
+    assert len(declared) > 3000 and set(re.findall(r" [TW] (?!carpool_)(\w+)", symbols)) == declared

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 import carpool
-from hosts import FAR, NEAR, Hosts
+from hosts import Hosts
 from pes import (
     FAMILIES,
     LOCAL_MPIRUN,
-    MPIRUN,
     OSHRUN,
     SOURCES,
+    Cluster,
     begin,
     build,
     finish,
@@ -122,6 +122,38 @@ def test_a_call_before_init_is_reported(cases):
         "shmem_long_p: OpenSHMEM is not initialized"
         in finish(begin(cases, "a_call_before_init"), 1)[1]
     )
+
+
+def test_exit_handlers_from_before_init_may_still_communicate(cases):
+    assert launch(2, cases, "late_exit_handler")[0] == "3\n"
+
+
+def test_a_forked_child_cannot_initialize_but_a_program_that_a_pe_runs_is_alone(cases):
+    for launcher in LAUNCHERS.values():
+        output, complaints = finish(begin(*launcher, "-np", 2, cases, "children"))
+        assert output.count("mapped") == 2 and complaints.count("must exec") == 2
+
+
+def test_output_is_flushed_and_exit_handlers_get_their_time(cases):
+    assert launch(2, cases, "slow_global_exit")[0] == "answer\nhandled\n"
+
+
+def test_an_active_set_of_all_notices_a_pe_that_has_left(cases):
+    assert "shmem_barrier: PE 0 has finalized" in launch(2, cases, "lonely_set", status=1)[1]
+
+
+def test_collectives_that_do_not_match_are_pointed_out(cases):
+    job = begin(OSHRUN, "-np", 2, cases, "lonely_malloc")
+    line = job.stderr.readline()
+    job.terminate()
+    finish(job, 143)
+    assert "shmem_malloc" in line and "shmem_barrier_all" in line
+
+
+def test_a_limit_on_the_size_of_files_limits_the_heap(cases):
+    limited = ["prlimit", f"--fsize={64 << 20}", cases, "fill_the_heap"]
+    assert finish(begin(*limited))[0].split()[0] == "3"
+    assert "ulimit -f" in finish(begin(*limited, SHMEM_SYMMETRIC_SIZE="1G"), 1)[1]
 
 
 def test_different_programs_share_only_the_heap(cases, tmp_path):
@@ -243,22 +275,6 @@ def test_from_torchrun():
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     job = begin(*torchrun, *rendezvous, ROOT / "examples" / "torchrun.py", GLOO_SOCKET_IFNAME="lo")
     assert finish(job)[0] == "2 PEs have counted to 2\n"
-
-
-class Cluster:
-    """Two hosts that have the same name, with mpirun's own daemon on the second."""
-
-    def __init__(self, spawn, folder):
-        self.hosts = Hosts(spawn)
-        shell = folder / "remote-shell"
-        far = " ".join(self.hosts.on(self.hosts.far))
-        shell.write_text(f'#!/bin/sh\nshift\nTMPDIR={folder} exec {far} sh -c "$*"\n')
-        shell.chmod(0o755)
-        self.mpirun = [*self.hosts.on(self.hosts.near), *MPIRUN, "--mca", "plm_rsh_agent", shell]
-
-    def begin(self, near, far, *command, **environment):
-        hosts = ["--host", f"{NEAR}:{near},{FAR}:{far}", "-np", near + far, "--bind-to", "none"]
-        return begin(*self.mpirun, *hosts, *command, **{"CARPOOL_INTERFACE": "", **environment})
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <signal.h>
+#include <sys/wait.h>
 
 static long word;
 
@@ -168,4 +169,64 @@ CASE(scripted, fail) {
     else
         misuse(how);
     shmem_global_exit(98);
+}
+
+static void sum_and_finalize(void) {
+    word = me + 1;
+    usleep(me * 50000);
+    shmem_long_sum_reduce(SHMEM_TEAM_WORLD, &word, &word, 1);
+    if (me == 0)
+        printf("%ld\n", word);
+    shmem_finalize();
+}
+
+CASE(bare, late_exit_handler) {
+    atexit(sum_and_finalize);
+    shmem_init();
+    look_around();
+}
+
+/* The child's files take the numbers of the fds that it did not inherit. */
+CASE(scripted, children) {
+    int status = -1;
+    char command[64];
+    shmem_malloc(1);
+    pid_t child = fork();
+    if (child == 0) {
+        int fds[16], lost = 0;
+        EACH(i, 16)
+            fds[i] = dup(2);
+        bool refused = shmem_init_thread(SHMEM_THREAD_SINGLE, &status);
+        EACH(i, 16)
+            lost |= close(fds[i]);
+        _exit(!refused || lost);
+    }
+    CHECK(waitpid(child, &status, 0) == child && status == 0);
+    snprintf(command, sizeof command, "/proc/%d/exe say_transports", getpid());
+    CHECK(system(command) == 0);
+}
+
+static void take_long(void) {
+    usleep(2300000);
+    printf("handled\n");
+}
+
+CASE(scripted, slow_global_exit) {
+    if (me)
+        pause();
+    atexit(take_long);
+    printf("answer\n");
+    shmem_global_exit(0);
+}
+
+CASE(scripted, lonely_set) {
+    static long sync[SHMEM_SYNC_SIZE];
+    if (me == 0)
+        exit(0);
+    shmem_barrier(0, 0, size, sync);
+}
+
+CASE(scripted, lonely_malloc) {
+    if (me == 0)
+        shmem_malloc(1);
 }

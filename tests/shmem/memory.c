@@ -110,7 +110,8 @@ CASE(memory, a_forked_child_has_its_own_globals) {
 }
 
 CASE(limits, a_block_that_cannot_be_had_is_null_everywhere) {
-    char *kept = shmem_malloc(MIB);
+    char *kept = shmem_malloc(3 * MIB);
+    CHECK(shmem_realloc(kept, 4 * MIB) == kept);
     *kept = 'k';
     CHECK(!shmem_malloc(SIZE_MAX) && !shmem_calloc(SIZE_MAX / 2, 4) && !shmem_align(24, 8));
     CHECK(!shmem_realloc(kept, SIZE_MAX - 9) && *kept == 'k');

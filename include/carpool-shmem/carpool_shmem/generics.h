@@ -123,16 +123,6 @@ void shmem_has_no_routine_for_this_type(void);
     CARPOOL_IF_FIRST(shmem_ctx_t, shmem_ctx_signal_add, shmem_signal_add, __VA_ARGS__)
 #define shmem_signal_set(...) \
     CARPOOL_IF_FIRST(shmem_ctx_t, shmem_ctx_signal_set, shmem_signal_set, __VA_ARGS__)
-
-/* Deprecated. */
-#define shmem_cswap(...) shmem_atomic_compare_swap(__VA_ARGS__)
-#define shmem_fadd(...) shmem_atomic_fetch_add(__VA_ARGS__)
-#define shmem_add(...) shmem_atomic_add(__VA_ARGS__)
-#define shmem_finc(...) shmem_atomic_fetch_inc(__VA_ARGS__)
-#define shmem_inc(...) shmem_atomic_inc(__VA_ARGS__)
-#define shmem_swap(...) shmem_atomic_swap(__VA_ARGS__)
-#define shmem_set(...) shmem_atomic_set(__VA_ARGS__)
-#define shmem_fetch(...) shmem_atomic_fetch(__VA_ARGS__)
 /* NOLINTEND(bugprone-macro-parentheses) */
 /* clang-format on */
 

@@ -5,14 +5,14 @@
 void CARPOOL_NAME(shmem_init)(void);
 int CARPOOL_NAME(shmem_init_thread)(int requested, int *provided);
 void CARPOOL_NAME(shmem_finalize)(void);
-__attribute__((__noreturn__)) void CARPOOL_NAME(shmem_global_exit)(int status);
+CARPOOL_ANYWHERE __attribute__((__noreturn__)) void CARPOOL_NAME(shmem_global_exit)(int status);
 void CARPOOL_NAME(shmem_query_initialized)(int *initialized);
 void CARPOOL_NAME(shmem_query_thread)(int *provided);
-int CARPOOL_NAME(shmem_my_pe)(void);
-int CARPOOL_NAME(shmem_n_pes)(void);
+CARPOOL_ANYWHERE int CARPOOL_NAME(shmem_my_pe)(void);
+CARPOOL_ANYWHERE int CARPOOL_NAME(shmem_n_pes)(void);
 int CARPOOL_NAME(shmem_pe_accessible)(int pe);
 int CARPOOL_NAME(shmem_addr_accessible)(const void *addr, int pe);
-void *CARPOOL_NAME(shmem_ptr)(const void *dest, int pe);
+CARPOOL_ANYWHERE void *CARPOOL_NAME(shmem_ptr)(const void *dest, int pe);
 void CARPOOL_NAME(shmem_info_get_version)(int *major, int *minor);
 void CARPOOL_NAME(shmem_info_get_name)(char *name);
 void CARPOOL_NAME(shmem_pcontrol)(int level, ...);
@@ -24,8 +24,8 @@ void *CARPOOL_NAME(shmem_align)(size_t alignment, size_t size);
 void *CARPOOL_NAME(shmem_realloc)(void *ptr, size_t size);
 void CARPOOL_NAME(shmem_free)(void *ptr);
 
-int CARPOOL_NAME(shmem_team_my_pe)(shmem_team_t team);
-int CARPOOL_NAME(shmem_team_n_pes)(shmem_team_t team);
+CARPOOL_ANYWHERE int CARPOOL_NAME(shmem_team_my_pe)(shmem_team_t team);
+CARPOOL_ANYWHERE int CARPOOL_NAME(shmem_team_n_pes)(shmem_team_t team);
 int CARPOOL_NAME(shmem_team_get_config)(shmem_team_t team, long config_mask,
                                         shmem_team_config_t *config);
 int CARPOOL_NAME(shmem_team_translate_pe)(shmem_team_t src_team, int src_pe,
@@ -41,24 +41,26 @@ int CARPOOL_NAME(shmem_team_split_2d)(shmem_team_t parent_team, int xrange,
                                       shmem_team_t *yaxis_team);
 void CARPOOL_NAME(shmem_team_destroy)(shmem_team_t team);
 
-int CARPOOL_NAME(shmem_ctx_create)(long options, shmem_ctx_t *ctx);
+CARPOOL_ANYWHERE int CARPOOL_NAME(shmem_ctx_create)(long options, shmem_ctx_t *ctx);
+CARPOOL_ANYWHERE
 int CARPOOL_NAME(shmem_team_create_ctx)(shmem_team_t team, long options, shmem_ctx_t *ctx);
-void CARPOOL_NAME(shmem_ctx_destroy)(shmem_ctx_t ctx);
+CARPOOL_ANYWHERE void CARPOOL_NAME(shmem_ctx_destroy)(shmem_ctx_t ctx);
 int CARPOOL_NAME(shmem_ctx_get_team)(shmem_ctx_t ctx, shmem_team_t *team);
 void CARPOOL_NAME(shmem_ctx_session_start)(shmem_ctx_t ctx, long options,
                                            const shmem_ctx_session_config_t *config,
                                            long config_mask);
 void CARPOOL_NAME(shmem_ctx_session_stop)(shmem_ctx_t ctx);
 
-void CARPOOL_NAME(shmem_fence)(void);
-void CARPOOL_NAME(shmem_quiet)(void);
-void CARPOOL_NAME(shmem_ctx_fence)(shmem_ctx_t ctx);
-void CARPOOL_NAME(shmem_ctx_quiet)(shmem_ctx_t ctx);
-void CARPOOL_NAME(shmem_barrier_all)(void);
-void CARPOOL_NAME(shmem_sync_all)(void);
-int CARPOOL_NAME(shmem_team_sync)(shmem_team_t team);
+CARPOOL_ANYWHERE void CARPOOL_NAME(shmem_fence)(void);
+CARPOOL_ANYWHERE void CARPOOL_NAME(shmem_quiet)(void);
+CARPOOL_ANYWHERE void CARPOOL_NAME(shmem_ctx_fence)(shmem_ctx_t ctx);
+CARPOOL_ANYWHERE void CARPOOL_NAME(shmem_ctx_quiet)(shmem_ctx_t ctx);
+CARPOOL_ANYWHERE void CARPOOL_NAME(shmem_barrier_all)(void);
+CARPOOL_ANYWHERE void CARPOOL_NAME(shmem_sync_all)(void);
+CARPOOL_ANYWHERE int CARPOOL_NAME(shmem_team_sync)(shmem_team_t team);
 
-uint64_t CARPOOL_NAME(shmem_signal_fetch)(const uint64_t *sig_addr);
+CARPOOL_ANYWHERE uint64_t CARPOOL_NAME(shmem_signal_fetch)(const uint64_t *sig_addr);
+CARPOOL_ANYWHERE
 uint64_t CARPOOL_NAME(shmem_signal_wait_until)(uint64_t *sig_addr, int cmp, uint64_t cmp_value);
 
 void CARPOOL_NAME(shmem_set_lock)(long *lock);
@@ -66,10 +68,11 @@ int CARPOOL_NAME(shmem_test_lock)(long *lock);
 void CARPOOL_NAME(shmem_clear_lock)(long *lock);
 
 #define CARPOOL_PLAIN(result, N, routine, parameters, arguments) \
-    result CARPOOL_NAME(shmem##N##routine) parameters;
+    CARPOOL_ANYWHERE result CARPOOL_NAME(shmem##N##routine) parameters;
 #define CARPOOL_BOTH(result, N, routine, parameters, arguments) \
-    result CARPOOL_NAME(shmem##N##routine) parameters; \
-    result CARPOOL_NAME(shmem_ctx##N##routine)(shmem_ctx_t ctx, CARPOOL_UNWRAP parameters);
+    CARPOOL_ANYWHERE result CARPOOL_NAME(shmem##N##routine) parameters; \
+    CARPOOL_ANYWHERE result CARPOOL_NAME(shmem_ctx##N##routine)( \
+        shmem_ctx_t ctx, CARPOOL_UNWRAP parameters);
 
 CARPOOL_BOTH(void, , _pe_quiet, (const int *target_pes, size_t npes), )
 CARPOOL_BOTH(void, , _signal_add, (uint64_t *sig_addr, uint64_t signal, int pe), )
@@ -107,7 +110,7 @@ void CARPOOL_NAME(shfree)(void *ptr);
 
 long CARPOOL_NAME(shmem_swap)(long *dest, long value, int pe);
 void CARPOOL_NAME(shmem_wait)(long *ivar, long cmp_value);
-void CARPOOL_NAME(shmem_wait_until)(long *ivar, int cmp, long cmp_value);
+CARPOOL_ANYWHERE void CARPOOL_NAME(shmem_wait_until)(long *ivar, int cmp, long cmp_value);
 
 CARPOOL_SIGNED(CARPOOL_OLD_AMO, CARPOOL_PLAIN)
 CARPOOL_OLD_EXTENDED(CARPOOL_OLD_SWAP, CARPOOL_PLAIN)

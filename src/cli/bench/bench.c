@@ -14,10 +14,10 @@
 static const struct {
     const char *name;
     suite *run;
-} suites[] = {{"blocks", suite_blocks},   {"small", suite_small},   {"tcp", suite_tcp},
-              {"latency", suite_latency}, {"attach", suite_attach}, {"load", suite_load},
-              {"alloc", suite_alloc},     {"sleep", suite_sleep},   {"scale", suite_scale},
-              {"switch", suite_switch}};
+} suites[] = {{"blocks", suite_blocks},   {"small", suite_small},    {"tcp", suite_tcp},
+              {"latency", suite_latency}, {"attach", suite_attach},  {"load", suite_load},
+              {"alloc", suite_alloc},     {"sleep", suite_sleep},    {"scale", suite_scale},
+              {"switch", suite_switch},   {"kernels", suite_kernels}};
 
 static unsigned most_rounds;
 
@@ -139,7 +139,8 @@ static bool is_named(const arguments *arguments, const char *suite) {
     for (int i = 0; i < arguments->word_count; i++)
         if (strcmp(arguments->words[i], suite) == 0)
             return true;
-    return arguments->word_count == 0 && strcmp(suite, "switch") != 0;
+    return arguments->word_count == 0 && strcmp(suite, "switch") != 0 &&
+           strcmp(suite, "kernels") != 0;
 }
 
 int command_bench(const arguments *arguments) {

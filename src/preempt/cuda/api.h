@@ -41,6 +41,7 @@ typedef struct cu_array {
     X(CUDA_CARVEOUT, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 9)                        \
     X(CUDA_CLUSTER_WIDTH, CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH, 11)                            \
     X(CUDA_IGNORED, CU_LAUNCH_ATTRIBUTE_IGNORE, 0)                                                 \
+    X(CUDA_COOPERATIVE, CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 2) \
     X(CUDA_PRIORITY, CU_LAUNCH_ATTRIBUTE_PRIORITY, 8)                                              \
     X(CUDA_BUFFER, CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, 1)                                       \
     X(CUDA_BUFFER_SIZE, CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT, 2)                                     \

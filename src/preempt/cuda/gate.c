@@ -89,12 +89,15 @@ static cu_result give(const intercepted *call, cu_stream stream, uint64_t likene
     const twin *twin = launch ? guard_find_twin(card, launch) : NULL;
     if (is_capturing(stream))
         return pass_on(call);
-    if (!swap_is_on() && lane_mode(card->lane) == SEAT_ALONE && cost_of(likeness) < SHORT &&
-        clock_now() - READ(card->recorded_at) < WINDOW)
-        return pass_in_order(call, card);
-    cu_result result = gate_enter(&passage);
+    bool passes = !swap_is_on() && lane_mode(card->lane) == SEAT_ALONE &&
+                  cost_of(likeness) < SHORT && clock_now() - READ(card->recorded_at) < WINDOW;
+    cu_result result = passes ? 0 : gate_enter(&passage);
     if (result)
         return result;
+    if (launch && launch->is_joint)
+        lane_count_joint(card->lane);
+    if (passes)
+        return pass_in_order(call, card);
     if (twin && lane_mode(card->lane) == SEAT_GATED && cost_of(likeness) > WINDOW)
         return guard_launch(call, launch, twin, &passage);
     return gate_submit(call, &passage);
@@ -136,7 +139,7 @@ cu_result handle_launch(const intercepted *call) {
 
 cu_result handle_launch_cooperative(const intercepted *call) {
     kernel_launch launch = read_launch(call);
-    launch.must_be_whole = true;
+    launch.must_be_whole = launch.is_joint = true;
     return give_launch(call, &launch);
 }
 
@@ -144,9 +147,11 @@ cu_result handle_launch_configured(const intercepted *call) {
     const cu_launch *shape = ARGUMENT(call, 0, cu_launch);
     if (!shape)
         return pass_on(call);
-    kernel_launch launch = {ARGUMENT(call, 1, void), *shape, 1, 2, false};
-    for (unsigned i = 0; shape->attributes && i < shape->attribute_count; i++)
+    kernel_launch launch = {ARGUMENT(call, 1, void), *shape, 1, 2, false, false};
+    for (unsigned i = 0; shape->attributes && i < shape->attribute_count; i++) {
         launch.must_be_whole |=
             shape->attributes[i].id != CUDA_IGNORED && shape->attributes[i].id != CUDA_PRIORITY;
+        launch.is_joint |= shape->attributes[i].id == CUDA_COOPERATIVE;
+    }
     return give_launch(call, &launch);
 }

@@ -10,6 +10,7 @@ typedef struct kernel_launch {
     cu_launch shape;
     int function_at, parameters_at; /* among the call's arguments; `extra` follows the second */
     bool must_be_whole;
+    bool is_joint; /* cooperative, as shmemx_gpu_launch() makes them; see lane_count_joint() */
 } kernel_launch;
 
 /* What is known of a handle that the program has for a kernel. It lasts as long as its module. */

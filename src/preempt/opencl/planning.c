@@ -180,6 +180,11 @@ static cl_int CL_API_CALL enqueue_kernel(cl_command_queue queue, cl_kernel handl
                      launch  ? ATTEND_CUT
                      : known ? attention_for(&request)
                              : ATTEND_IF_RIVALS);
+    bool is_joint = known && request.kernel->routine->traits.communicates;
+    if (is_joint && job.command && job.command->gate)
+        job.command->is_joint = true;
+    else if (is_joint)
+        lane_count_joint(request.queue->station->lane);
     if (job.command && known) {
         job.command->routine = routine_share(request.kernel->routine);
         job.command->items = range_items(&request.plan.range);

@@ -55,6 +55,8 @@ static void take_inbox(station *station) {
 static void open_gate(command *command) {
     if (!command->gate)
         return;
+    if (command->is_joint)
+        lane_count_joint(command->queue->station->lane);
     next.clSetUserEventStatus(command->gate, CL_COMPLETE);
     next.clReleaseEvent(command->gate);
     command->gate = NULL;

@@ -28,6 +28,7 @@ typedef struct command {
     cl_uint wait_count; /* of those that may not have ended */
     bool hears_of_wait; /* the last of them has our callback */
     bool doomed;        /* one has failed, after which PoCL may leave it queued for ever */
+    bool is_joint;      /* see lane_count_joint() */
     instant expected;   /* its time on the device; NEVER if that is not known */
     instant began;
     struct routine *routine; /* of a kernel, with a reference */

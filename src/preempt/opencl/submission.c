@@ -5,7 +5,7 @@
 #include <string.h>
 
 static bool needs_gate(const submission *job, attention attention) {
-    const lane *lane = job->queue->station->lane;
+    lane *lane = job->queue->station->lane;
     if (job->command->kind != COMMAND_WORK ||
         (attention == ATTEND_IF_RIVALS && lane_mode(lane) != SEAT_GATED))
         return false;

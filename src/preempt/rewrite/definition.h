@@ -1,7 +1,7 @@
 /* Finding a function in OpenCL C. */
 #pragma once
 
-#include "preempt/rewrite/tokens.h"
+#include "syntax/tokens.h"
 
 /* The parentheses after its name, and the brace that ends it. */
 typedef struct definition {

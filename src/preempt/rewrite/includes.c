@@ -4,7 +4,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "base/util.h"
-#include "preempt/rewrite/tokens.h"
+#include "syntax/tokens.h"
 
 #include <fcntl.h>
 #include <stdio.h>

@@ -1,6 +1,6 @@
 #include "preempt/rewrite/ptx.h"
 
-#include "preempt/rewrite/tokens.h"
+#include "syntax/tokens.h"
 
 #include <stdio.h>
 #include <stdlib.h>

@@ -136,6 +136,8 @@ static const char *find_guard_obstacle(const tokens *all, const char *kernel,
 }
 
 kernel_traits source_examine(const char *source, const char *others, const char *kernel) {
+    if (strstr(source, "#define CARPOOL_SHMEM_KERNEL_RING_H"))
+        return (kernel_traits){.obstacle = "communicates through OpenSHMEM", .communicates = true};
     tokens lists[2] = {0};
     findings found = {0};
     kernel_traits traits = {.obstacle = "could not be read for lack of memory"};

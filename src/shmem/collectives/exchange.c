@@ -47,15 +47,26 @@ void group_broadcast(const group *group, void *dest, const void *source, size_t 
     sync_machine(group);
 }
 
-/* Where each member's bytes go, and at the end the total. */
-static uint64_t *find_offsets(const group *group, size_t size, bool fixed) {
+uint64_t *group_gather(const group *group, const uint64_t *own, size_t count) {
     const circle *all = &group->layout->all;
-    uint64_t *offsets = require_memory(group->call, (size_t)all->size + 1, sizeof *offsets);
-    offsets[all->me + 1] = size;
-    for (int i = 0; !fixed && i < all->size; i += SCRATCH_WORDS)
-        group_unite(group, offsets + 1 + i, (size_t)MIN(all->size - i, SCRATCH_WORDS));
-    for (int i = 0; i < all->size; i++)
-        offsets[i + 1] = offsets[i] + (fixed ? size : offsets[i + 1]);
+    size_t total = (size_t)all->size * count;
+    uint64_t *words = require_memory(group->call, total + 1, sizeof *words);
+    memcpy(words + (size_t)all->me * count, own, count * sizeof *own);
+    for (size_t i = 0; i < total; i += SCRATCH_WORDS)
+        group_unite(group, words + i, MIN(total - i, SCRATCH_WORDS));
+    return words;
+}
+
+/* Where each member's bytes go, and at the end the total. */
+static uint64_t *find_offsets(const group *group, uint64_t size, bool fixed) {
+    size_t count = (size_t)group->layout->all.size;
+    uint64_t *offsets = fixed ? require_memory(group->call, count + 1, sizeof *offsets)
+                              : group_gather(group, &size, 1);
+    for (uint64_t i = 0, total = 0; i <= count; i++) {
+        uint64_t own = fixed ? size : offsets[i];
+        offsets[i] = total;
+        total += own;
+    }
     return offsets;
 }
 

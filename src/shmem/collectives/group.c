@@ -1,9 +1,13 @@
 /* Layouts, signals and syncs. */
 #include "shmem/collectives/group.h"
 
+#include "base/text.h"
 #include "shmem/job/job.h"
 
+#include <limits.h>
 #include <stdlib.h>
+
+#define STANDSTILL (2 * SECOND)
 
 static void add(circle *circle, int pe) {
     circle->me = pe == world.me ? circle->size : circle->me;
@@ -64,10 +68,30 @@ void group_send(const group *group, void *dest, const void *source, size_t size,
     context_fence(group->call, &internal_context);
 }
 
+/* Different routines may yet match, so this only warns. Each PE looks at the next one. */
+static void compare_standstills(const group *group, patience *patience) {
+    struct standstill *own = &group->area->standstill, theirs;
+    int next = circle_pe(&group->layout->all, 1);
+    if (patience->looks++ == 0) {
+        text_copy(own->call, sizeof own->call, group->call);
+        __atomic_store_n(&own->begun, group->begun, __ATOMIC_RELEASE);
+    }
+    get_bytes(group->call, &internal_context, &theirs, own, sizeof theirs, next, true);
+    if (theirs.begun != group->begun)
+        return;
+    if (strncmp(theirs.call, own->call, sizeof own->call) != 0)
+        warn(group->call,
+             "still waiting, while PE %d is in %.55s; every PE must call each collective", next,
+             theirs.call);
+    patience->looks = UINT_MAX;
+}
+
 void group_bide(const group *group, patience *patience) {
     if (patience->waited &&
-        group->begun > atomic_load_explicit(&job.left_after, memory_order_acquire))
+        group->of_world > atomic_load_explicit(&job.left_after, memory_order_acquire))
         die(group->call, "PE %d has finalized or exited without taking part", job.leaver);
+    if (patience->waited / STANDSTILL > patience->looks && group->seen)
+        compare_standstills(group, patience);
     bide(patience);
 }
 

@@ -24,6 +24,10 @@ typedef struct sync_area {
     steps leaders, tails;
     long mail[STEPS][MAIL_WORDS]; /* by step; or by sender, if there is one machine */
     long scratch[SCRATCH_WORDS];
+    struct standstill { /* of a team whose PE has waited long, for the others to compare */
+        uint64_t begun;
+        char call[56];
+    } standstill;
 } sync_area;
 
 _Static_assert(sizeof(sync_area) <= SHMEM_SYNC_SIZE * sizeof(long), "programs allocate it");
@@ -45,8 +49,9 @@ typedef struct group {
     const char *call;
     const layout *layout;
     sync_area *area;
-    sync_area *seen; /* a team's counts go on. If NULL, signals are taken off the words again. */
-    uint64_t begun;  /* collectives, on the world team; else 0 */
+    sync_area *seen;   /* a team's counts go on. If NULL, signals are taken off the words again. */
+    uint64_t begun;    /* collectives of the team */
+    uint64_t of_world; /* its number among the collectives of all the PEs, or 0 */
 } group;
 
 /* Takes over the array. */
@@ -92,6 +97,9 @@ void slice_of(const circle *circle, size_t size, size_t *start, size_t *end);
 /* Reductions of up to SCRATCH_WORDS private words, in place. */
 void group_unite(const group *group, uint64_t *words, size_t count);
 uint64_t group_largest(const group *group, uint64_t value);
+
+/* Gives `count` private words from each member, and one more that is 0. The caller frees them. */
+uint64_t *group_gather(const group *group, const uint64_t *own, size_t count);
 
 void group_broadcast(const group *group, void *dest, const void *source, size_t size, int root,
                      bool to_root);

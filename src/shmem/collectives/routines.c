@@ -1,5 +1,6 @@
 /* The collectives' routines, on teams and on active sets. */
 #include "shmem/collectives/operations.h"
+#include "shmem/kernels/kernels.h"
 #include "shmem/team.h"
 
 typedef struct active_set {
@@ -17,8 +18,10 @@ static const group *set_enter(active_set *set, const char *call, int start, int 
     if (!locate_quickly(sync, sizeof(sync_area), world.me) && !is_symmetric(sync, 1, world.me))
         die(call, "pSync, at %p, is not symmetric", (void *)sync);
     set->group = (group){.call = call, .layout = whole, .area = (sync_area *)sync};
-    if (size == whole->all.size)
+    if (size == whole->all.size) {
+        set->group.of_world = begin_world_collective();
         return &set->group;
+    }
     int *pes = require_memory(call, (size_t)size, sizeof *pes);
     for (int i = 0; i < size; i++)
         pes[i] = start + (i << log_stride);
@@ -42,8 +45,10 @@ static size_t count_of(const char *call, int nreduce) {
 
 void barrier_all(const char *call) {
     const group *group = team_enter(call, SHMEM_TEAM_WORLD);
-    if (world.networked) /* otherwise the sync orders all that there is */
+    if (world.networked)
         context_quiet(call, SHMEM_CTX_DEFAULT);
+    else /* the sync orders this thread's own stores */
+        kernels_quiet();
     group_sync(group);
 }
 

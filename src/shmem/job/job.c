@@ -4,6 +4,7 @@
 #include "base/fork.h"
 #include "base/thread.h"
 #include "shmem/environment.h"
+#include "shmem/kernels/kernels.h"
 #include "shmem/memory/memory.h"
 #include "shmem/network/network.h"
 
@@ -35,29 +36,32 @@ static int send_to_hub(hub_message message) {
     return socket_move_fully(hub_fd, true, &message, sizeof message, NEVER);
 }
 
-static void *flush(void *unused) {
+static void *flush(void *is_last) {
     fflush(stdout);
-    if (!atomic_load_explicit(&end_status, memory_order_relaxed))
+    if (is_last && !atomic_load_explicit(&end_status, memory_order_relaxed))
         launch_finish();
     fflush(NULL);
     bell_ring(&flushed);
-    return unused;
+    return NULL;
 }
 
 /* Another thread may hold a stream's lock for ever, such as by reading it. */
-static _Noreturn void flush_and_exit(int status) {
+static void flush_for_a_while(bool is_last) {
     pthread_t thread;
-    if (thread_start(&thread, "carpool-flush", flush, NULL) == 0 && !pthread_detach(thread))
-        bell_wait(&flushed, 0, clock_now() + FLUSH_LIMIT);
-    _exit(status);
+    uint32_t seen = bell_read(&flushed);
+    if (thread_start(&thread, "carpool-flush", flush, is_last ? &flushed : NULL) == 0 &&
+        !pthread_detach(thread))
+        bell_wait(&flushed, seen, clock_now() + FLUSH_LIMIT);
 }
 
 /* False if another thread has begun to end the process. */
 static bool claim_ending(int status) {
     uint64_t nobody = 0, me = carpool_private_thread()->id;
     if (atomic_compare_exchange_strong_explicit(&ender, &nobody, me, memory_order_relaxed,
-                                                memory_order_relaxed))
+                                                memory_order_relaxed)) {
         atomic_store_explicit(&end_status, status, memory_order_relaxed);
+        kernels_fail();
+    }
     return !nobody || nobody == me;
 }
 
@@ -71,7 +75,7 @@ static void obey(const hub_message *end) {
         warn("ending", "%s", cause);
         wait_for_fd(-1, 0, clock_now() + COURTESY);
     }
-    flush_and_exit(end->status);
+    job_exit_now();
 }
 
 static hub_message receive(void) {
@@ -177,6 +181,7 @@ void job_leave(uint64_t collectives) {
     if (atomic_load_explicit(&watching, memory_order_acquire)) {
         send_to_hub((hub_message){HUB_LEAVE, .number = collectives});
         pthread_join(watcher, NULL);
+        job_is_mine_to_end();
         atomic_store_explicit(&watching, false, memory_order_relaxed);
     }
     disconnect();
@@ -199,10 +204,12 @@ void job_give_up(void) {
 }
 
 void job_end(int status, end_cause cause) {
-    if (job_is_ending() && claim_ending(status))
+    if (job_is_mine_to_end())
         return; /* an exit handler has called again */
     while (!claim_ending(status))
         pause();
+    if (hub_fd >= 0) /* a launcher may not wait for the exit handlers */
+        flush_for_a_while(false);
     announce(status, cause);
 }
 
@@ -210,20 +217,30 @@ void job_abort(void) {
     job_end(1, END_ERROR);
     if (environment_wants_debugging())
         abort();
-    flush_and_exit(atomic_load_explicit(&end_status, memory_order_relaxed));
+    job_exit_now();
 }
 
 void job_lose(const char *call, int pe) {
     job_exit_if_ending();
     wait_for_fd(-1, 0, clock_now() + ECHO_LIMIT);
+    job_is_mine_to_end();
     die(call, "cannot reach PE %d: %s", pe, carpool_error());
 }
 
-bool job_is_ending(void) {
-    return atomic_load_explicit(&ender, memory_order_relaxed);
+bool job_is_mine_to_end(void) {
+    uint64_t who = atomic_load_explicit(&ender, memory_order_relaxed);
+    if (who && who != carpool_private_thread()->id)
+        for (;;)
+            pause();
+    return who;
+}
+
+void job_exit_now(void) {
+    flush_for_a_while(true);
+    _exit(atomic_load_explicit(&end_status, memory_order_relaxed));
 }
 
 void job_exit_if_ending(void) {
     if (atomic_load_explicit(&ender, memory_order_relaxed) == carpool_private_thread()->id)
-        flush_and_exit(atomic_load_explicit(&end_status, memory_order_relaxed));
+        job_exit_now();
 }

@@ -49,7 +49,12 @@ _Noreturn void job_abort(void);
  * that reason instead. */
 _Noreturn void job_lose(const char *call, int pe);
 
-/* Whether this process has ended the job, and so is exiting. It must then wait for nobody; the
- * second function exits now in that case. */
-bool job_is_ending(void);
+/* Whether this thread has ended the job, and so is exiting. It must then wait for nobody; the
+ * second function exits now in that case. The first never returns if another thread is ending the
+ * process.
+ */
+bool job_is_mine_to_end(void);
 void job_exit_if_ending(void);
+
+/* For a thread that cannot run the program's exit handlers. */
+_Noreturn void job_exit_now(void);

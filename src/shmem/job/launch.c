@@ -2,11 +2,15 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/settings.h"
+#include "base/text.h"
 #include "shmem/job/job.h"
 #include "shmem/job/pmix_plugin.h"
 
 #include <dlfcn.h>
 #include <stdlib.h>
+#include <string.h>
+
+#define TAKEN "taken in "
 
 static const pmix_plugin *plugin;
 
@@ -37,12 +41,31 @@ static int ask_pmix(job_id *id, int *me, int *size) {
     return status < 0 || id->version ? status : fail(ECONNRESET, "PE 0 could not start the job");
 }
 
+/* A program that a PE runs inherits its environment, but is not that PE. So the place is marked as
+ * taken, with the launcher's job, and remembered here for the next initialization. */
+static const char *take_place(const char *mark) {
+    static char place[LAUNCH_CAPACITY];
+    static bool is_taken;
+    if (!is_taken) {
+        text_copy(place, sizeof place, setting_get(SETTING_LAUNCH) ?: "");
+        if (*place || getenv("PMIX_NAMESPACE"))
+            setenv("CARPOOL_LAUNCH", mark, true);
+    }
+    is_taken = true;
+    return place;
+}
+
 int launch_find(job_id *id, int *me, int *size) {
+    char mark[LAUNCH_CAPACITY];
+    text_format(mark, sizeof mark, TAKEN "%s", getenv("PMIX_NAMESPACE") ?: "");
+    const char *place = take_place(mark);
     *id = (job_id){0};
     *me = 0;
     *size = 1;
-    if (setting_get(SETTING_LAUNCH))
-        return id_parse(setting_get(SETTING_LAUNCH), id, me, size);
+    if (strcmp(place, mark) == 0)
+        return 0;
+    if (*place && strncmp(place, TAKEN, strlen(TAKEN)) != 0)
+        return id_parse(place, id, me, size);
     if (getenv("PMIX_NAMESPACE"))
         return ask_pmix(id, me, size);
     static const char *const others[] = {"PMI_SIZE", "SLURM_STEP_NUM_TASKS"};

@@ -81,7 +81,7 @@ ROUTINE(void *, shmem_realloc, (void *ptr, size_t size)) {
         return NULL;
     }
     uint64_t old_size = size_of(call, ptr), agreed = agree_on_size(call, size);
-    if (agreed <= old_size && agreed > old_size / 2)
+    if ((agreed <= old_size && agreed > old_size / 2) || heap_grow(ptr, agreed))
         return ptr;
     void *moved = allocate(call, agreed, 1, false, ptr, old_size);
     if (moved)

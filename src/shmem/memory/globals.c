@@ -13,6 +13,7 @@
 #include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -95,7 +96,11 @@ static bool copy_piece(size_t index, int to, int pagemap) {
 static void move(void) {
     sigset_t all, before;
     struct stat facts;
-    int fresh = span ? memfd_create("carpool-globals", MFD_CLOEXEC | MFD_ALLOW_SEALING) : -1;
+    struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
+    getrlimit(RLIMIT_FSIZE, &limit);
+    int fresh = span && span <= limit.rlim_cur
+                    ? memfd_create("carpool-globals", MFD_CLOEXEC | MFD_ALLOW_SEALING)
+                    : -1;
     int pagemap = open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
@@ -164,7 +169,10 @@ static void adopt_snapshot(void) {
     if (has_fd())
         close(fd);
     fd = -1;
+    bool may_become_a_pe = moved && !world.size;
     moved = false;
+    if (may_become_a_pe)
+        move();
 }
 
 static bool is_linked_with_us(void) {

@@ -11,6 +11,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #define GRANULE (2 * MIB)
 #define UNIT 64 /* so that blocks do not share cache lines */
@@ -40,13 +41,23 @@ static uint64_t offset_of(const void *address) {
     return (uintptr_t)address - (uintptr_t)world.heap;
 }
 
+/* A memfd is a file to the limit on their size, and passing that is a signal. */
+uint64_t heap_largest_capacity(void) {
+    struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
+    getrlimit(RLIMIT_FSIZE, &limit);
+    return (MAX(limit.rlim_cur / 2 / GRANULE, 2) - 2) * GRANULE;
+}
+
 /* Twice the capacity leaves room for rounding and for holes. */
 int heap_open(uint64_t capacity) {
     uint64_t span = round_up(2 * capacity, GRANULE) + 4 * GRANULE, alignment = LARGEST_ALIGNMENT;
     while (alignment > span)
         alignment /= 2;
-    heap = (__typeof__(heap)){.capacity = capacity, .alignment = alignment};
+    heap = (__typeof__(heap)){.fd = -1, .capacity = capacity, .alignment = alignment};
     TAILQ_INIT(&heap.arenas);
+    if (!capacity || capacity > heap_largest_capacity())
+        return fail(EFBIG, "a heap of %s needs a higher limit on the size of files (ulimit -f)",
+                    size_format(capacity).text);
     heap.fd = memfd_sized("carpool-heap", span);
     if (heap.fd < 0)
         return heap.fd;
@@ -205,6 +216,16 @@ uint64_t heap_block_size(const void *block) {
         return 0;
     uint64_t unit = (uint64_t)((const char *)block - owner->zone.address) / UNIT;
     return owner->lengths ? (uint64_t)owner->lengths[unit] * UNIT : unit ? 0 : owner->used;
+}
+
+bool heap_grow(void *block, uint64_t size) {
+    arena *owner = arena_at(block);
+    if (owner->lengths || size > owner->zone.size || size < owner->used ||
+        heap.used - owner->used + size > heap.capacity)
+        return false;
+    heap.used += round_up(size, UNIT) - owner->used;
+    owner->used = round_up(size, UNIT);
+    return true;
 }
 
 void heap_give_back(void *block, bool keep_spare) {

@@ -17,6 +17,7 @@ zone *heap_zone(const void *address, size_t size);
 zone *globals_zone(const void *address, size_t size);
 
 /* The heap is addresses for `capacity` bytes of objects. Each gives 0 or a failure. */
+uint64_t heap_largest_capacity(void);
 int heap_open(uint64_t capacity);
 void heap_close(void);
 int heap_fd(void);
@@ -26,6 +27,9 @@ int heap_fd(void);
  * heap is full, which all find alike. */
 void *heap_take(uint64_t size, uint64_t alignment, bool *is_new, int *status);
 void heap_give_back(void *block, bool keep_spare);
+
+/* False if the block would have to move. */
+bool heap_grow(void *block, uint64_t size);
 
 /* 0 if it is not the start of a block. */
 uint64_t heap_block_size(const void *block);

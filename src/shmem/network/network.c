@@ -5,6 +5,8 @@
 #include "base/text.h"
 #include "shmem/environment.h"
 #include "shmem/job/job.h"
+#include "shmem/kernels/kernels.h"
+#include "shmem/team.h"
 
 #include <stdlib.h>
 
@@ -34,6 +36,17 @@ int network_open(void) {
         return status;
     text_copy(own, sizeof own, carpool_engine_address(engine));
     return job_exchange(own, addresses);
+}
+
+void network_open_among_neighbours(const char *call) {
+    uint64_t own[HUB_BODY_SIZE / sizeof(uint64_t)] = {0};
+    if (engine || world.size == 1)
+        return;
+    peers = require_memory(call, world.size, sizeof(carpool_peer *));
+    if (carpool_private_engine_create(NULL, job.id.key, &engine) < 0)
+        die(call, "%s", carpool_error());
+    text_copy((char *)own, sizeof own, carpool_engine_address(engine));
+    addresses = (void *)group_gather(team_enter(call, SHMEM_TEAM_WORLD), own, COUNT_OF(own));
 }
 
 int zone_offer(zone *zone) {
@@ -85,6 +98,8 @@ void network_close(void) {
 static zone *zone_of(const void *address, size_t size) {
     if (range_fits((uintptr_t)address - (uintptr_t)world.control, size, CONTROL_SIZE))
         return &control_zone;
+    if (card_has(address, size))
+        return &card_zone;
     return heap_zone(address, size) ?: globals_zone(address, size);
 }
 
@@ -109,17 +124,21 @@ route route_to(const char *call, const void *address, size_t size, int pe) {
     zone *zone = zone_of(address, size);
     carpool_remote *remote = atomic_load_explicit(&zone->remotes[pe], memory_order_acquire);
     remote = remote ? remote : open_remote(call, zone, pe);
-    return (route){peers[pe], remote, zone->address};
+    bool by_tcp = strcmp(carpool_remote_transport(remote), "tcp") == 0;
+    return (route){peers[pe], remote, zone->address, by_tcp && zone != &card_zone};
 }
 
 carpool_region *region_over(const char *call, const char *address, size_t size, bool read_only,
                             const char **base, carpool_region **borrowed) {
     const zone *zone = zone_of(address, size);
-    *base = zone ? zone->address : address;
-    if (zone)
+    *base = zone && zone->region ? zone->address : address;
+    if (zone && zone->region)
         return zone->region;
     carpool_region_options options = {.struct_size = sizeof options, .read_only = read_only};
-    if (carpool_region_register(engine, (void *)address, size, &options, borrowed) < 0)
+    int status = carpool_region_register(engine, (void *)address, size, &options, borrowed);
+    if (status == -EINVAL && (options.device = card_name()))
+        status = carpool_region_register(engine, (void *)address, size, &options, borrowed);
+    if (status < 0)
         die(call, "cannot use %zu bytes at %p: %s", size, (const void *)address, carpool_error());
     return *borrowed;
 }

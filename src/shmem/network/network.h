@@ -6,6 +6,10 @@
 
 /* Makes the engine, and exchanges addresses. Connections are made when first needed. */
 int network_open(void);
+
+/* Collective. Makes one for a job that has none, since a card's memory is mapped through it. */
+void network_open_among_neighbours(const char *call);
+
 int network_offer_fixed_zones(void);
 void network_close(void);
 
@@ -17,6 +21,7 @@ typedef struct route {
     carpool_peer *peer;
     carpool_remote *remote;
     const char *base; /* our address of the remote's first byte */
+    bool in_order;    /* see ORDERED_BYTES */
 } route;
 
 route route_to(const char *call, const void *address, size_t size, int pe);
@@ -31,6 +36,11 @@ typedef struct movement {
     size_t block, count;
     ptrdiff_t local_stride, remote_stride;
     bool put;
+    enum {
+        LOCAL_AS_REMOTE, /* perhaps on a card if the remote memory is, and else on the host */
+        LOCAL_ON_HOST,
+        LOCAL_ON_CARD, /* perhaps */
+    } place;
 } movement;
 
 /* The lowest address of such blocks, and the bytes from there to their end: SIZE_MAX if too many.

@@ -194,11 +194,11 @@ static carpool_atomic atomic_for(const word_change *change, route route) {
 /* Gives whether local memory is still in use. */
 static bool move_some(outbox *box, const char *call, const movement *what, route route,
                       const carpool_atomic *signal, int pe) {
-    bool small = what->block * what->count <= PARCEL, may_gather = small && what->put && !signal;
+    bool small = what->block * what->count <= PARCEL && what->place != LOCAL_ON_CARD;
+    bool may_gather = small && what->put && !signal;
     if (may_gather && add_to_open(box, what, &route, pe))
         return false;
-    bool by_tcp = strcmp(carpool_remote_transport(route.remote), "tcp") == 0;
-    flight *it = board(box, call, route, pe, small && by_tcp);
+    flight *it = board(box, call, route, pe, small && route.in_order);
     if (!small) {
         post_in_place(it, what, signal);
         return true;

@@ -74,3 +74,12 @@ static int move(const chunk *chunk) {
 }
 
 const transport mapped_transport = {"mapped", attach, detach, move};
+
+void *carpool_private_remote_mapping(const carpool_remote *remote, const char *card,
+                                     bool *takes_atomics) {
+    *takes_atomics = remote->has_card_atomics;
+    return remote->transport == &mapped_transport && remote->card &&
+                   strcmp(remote->card->uuid, card) == 0
+               ? remote->address
+               : NULL;
+}

@@ -25,8 +25,8 @@ int main() {
     shmem_wait_until(&old_flag, SHMEM_CMP_EQ, 1);
     shmem_signal_wait_until(&signal, SHMEM_CMP_EQ, 2);
     shmem_sum_reduce(SHMEM_TEAM_WORLD, there, there, 3);
-    auto *plain = reinterpret_cast<double _Complex *>(&number);
-    shmem_complexd_sum_reduce(SHMEM_TEAM_WORLD, plain, plain, 1);
+    shmem_sum_reduce(SHMEM_TEAM_WORLD, &number, &number, 1);
+    shmem_fadd(&flag, 0, right);
     shmem_sync(SHMEM_TEAM_WORLD);
     shmem_get(back.data(), there, back.size(), right);
     shmem_finalize();

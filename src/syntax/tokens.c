@@ -1,4 +1,4 @@
-#include "preempt/rewrite/tokens.h"
+#include "syntax/tokens.h"
 
 #include <stdlib.h>
 #include <string.h>

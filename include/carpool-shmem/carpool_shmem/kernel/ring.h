@@ -1,0 +1,152 @@
+/* The kernel's side of the rings. Like the files after it, this is written once for every language,
+ * over a layer that supplies:
+ *
+ *   CARPOOL_INLINE, CARPOOL_APART    how to declare a function that is inlined, or not
+ *   CARPOOL_GLOBAL                   the address space of memory that the host can reach
+ *   carpool_load(), carpool_store()  of a whole word, in order or not
+ *   carpool_change()                 an atomic operation, which is ordered
+ *   carpool_order()                  a fence, of stores or of everything
+ *   carpool_rest(), carpool_halt()   one round of a wait; and the end of a kernel that cannot go on
+ *   carpool_clock()                  ticks, for the statistics
+ *   carpool_rank(), carpool_ranks(), carpool_meet()    for a crew: an item, a warp or a work-group
+ *   carpool_is_global()              whether the host can reach an address
+ *   CARPOOL_ITEMS_TAKE_TURNS         whether a crew's items run one after another
+ */
+#ifndef CARPOOL_SHMEM_KERNEL_RING_H
+#define CARPOOL_SHMEM_KERNEL_RING_H
+
+/* NOLINTBEGIN(bugprone-macro-parentheses,performance-no-int-to-ptr) */
+#define CARPOOL_AT(type, address) ((CARPOOL_GLOBAL type *)(address))
+#define CARPOOL_ADDRESS(object) ((carpool_word) & (object))
+#define CARPOOL_WORLD(ctx) CARPOOL_AT(carpool_world, (ctx)->world)
+#define CARPOOL_LANE(ctx) CARPOOL_AT(carpool_lane, (ctx)->lane)
+/* NOLINTEND(bugprone-macro-parentheses,performance-no-int-to-ptr) */
+
+typedef CARPOOL_GLOBAL carpool_context *carpool_ctx;
+
+CARPOOL_INLINE int carpool_is_measuring(carpool_ctx ctx) {
+    return carpool_load(CARPOOL_ADDRESS(CARPOOL_WORLD(ctx)->measuring), 8, 0) != 0;
+}
+
+CARPOOL_INLINE void carpool_count(carpool_ctx ctx, int counter, carpool_word amount) {
+    if (carpool_is_measuring(ctx))
+        carpool_change(CARPOOL_ADDRESS(CARPOOL_WORLD(ctx)->counters[counter]), 8, CARPOOL_DO_ADD,
+                       amount, 0);
+}
+
+/* 0 unless it is measuring. */
+CARPOOL_INLINE carpool_word carpool_start_timing(carpool_ctx ctx) {
+    return carpool_is_measuring(ctx) ? carpool_clock() : 0;
+}
+
+/* Charges the time since `since`, and gives the next start. */
+CARPOOL_INLINE carpool_word carpool_charge(carpool_ctx ctx, int counter, carpool_word since) {
+    if (!since)
+        return 0;
+    carpool_word now = carpool_clock();
+    carpool_count(ctx, counter, now > since ? now - since : 0);
+    return now;
+}
+
+/* One round of any wait. False once the job has failed, which ends the wait. */
+CARPOOL_INLINE int carpool_bide(carpool_ctx ctx, unsigned round) {
+    carpool_rest(round);
+    return round % 256 != 255 || !carpool_load(CARPOOL_WORLD(ctx)->failed, 8, 0);
+}
+
+/* Gives the reply, if the request wants one. The slot is filled inside the loop, since lanes that
+ * run in step would otherwise hold their slots until all of them had one. */
+CARPOOL_APART carpool_word carpool_post(carpool_ctx ctx, carpool_slot request) {
+    CARPOOL_GLOBAL carpool_lane *lane = CARPOOL_LANE(ctx);
+    carpool_word since = carpool_start_timing(ctx), reply = 0;
+    carpool_word ticket = carpool_change(CARPOOL_ADDRESS(lane->ticket), 8, CARPOOL_DO_ADD, 1, 0);
+    CARPOOL_GLOBAL carpool_slot *slot =
+        CARPOOL_AT(carpool_slot, lane->ring) + ticket % CARPOOL_RING_SLOTS;
+    carpool_word sequence = CARPOOL_ADDRESS(slot->sequence), awaited = ticket;
+    for (unsigned round = 0, done = 0; !done; round++) {
+        if (carpool_load(sequence, 8, 1) != awaited) {
+            done = !carpool_bide(ctx, round);
+        } else if (awaited == ticket) {
+            since = carpool_charge(ctx, CARPOOL_SLOT_TIME, since);
+            slot->kind = request.kind;
+            slot->flags = request.flags;
+            slot->operation = request.operation;
+            slot->width = request.width;
+            slot->pe = request.pe;
+            slot->remote = request.remote;
+            slot->own = request.own;
+            slot->size = request.size;
+            slot->signal = request.signal;
+            slot->signal_value = request.signal_value;
+            since = carpool_charge(ctx, CARPOOL_PACKING_TIME, since);
+            carpool_store(sequence, 8, ticket + 1, 1);
+            since = carpool_charge(ctx, CARPOOL_FENCING_TIME, since);
+            awaited = ticket + 2;
+            done = !(request.flags & CARPOOL_WANTS_REPLY);
+        } else {
+            reply = slot->reply;
+            carpool_store(sequence, 8, ticket + CARPOOL_RING_SLOTS, 1);
+            carpool_charge(ctx, CARPOOL_HOST_TIME, since);
+            done = 1;
+        }
+    }
+    carpool_count(ctx, CARPOOL_REQUESTS, 1);
+    if (request.kind == CARPOOL_ASK_QUIET)
+        carpool_store(CARPOOL_ADDRESS(lane->completed), 8, ticket + 1, 1);
+    if (request.kind == CARPOOL_ASK_FENCE || request.kind == CARPOOL_ASK_QUIET)
+        carpool_store(CARPOOL_ADDRESS(lane->fenced), 8, ticket + 1, 1);
+    return reply;
+}
+
+CARPOOL_INLINE carpool_slot carpool_ask(int kind, int flags, int pe, carpool_word remote,
+                                        carpool_word own, carpool_word size) {
+    carpool_slot request = {
+        0, (unsigned char)kind, (unsigned char)flags, 0, 0, pe, remote, own, size, 0, 0, 0};
+    return request;
+}
+
+/* Has the host end the job, and does not return. */
+CARPOOL_APART void carpool_end_job(carpool_ctx ctx, int kind, int number, int limit) {
+    carpool_post(ctx, carpool_ask(kind, CARPOOL_WANTS_REPLY, number, 0, 0, (carpool_word)limit));
+    carpool_halt();
+}
+
+/* A fence, or with `completes` a quiet. The ring is left alone if nothing has gone through it
+ * since.
+ */
+CARPOOL_INLINE void carpool_settle(carpool_ctx ctx, int completes) {
+    CARPOOL_GLOBAL carpool_lane *lane = CARPOOL_LANE(ctx);
+    carpool_word since = carpool_start_timing(ctx);
+    carpool_order(completes);
+    carpool_charge(ctx, CARPOOL_FENCING_TIME, since);
+    completes |= CARPOOL_WORLD(ctx)->mixed;
+    carpool_word mark =
+        completes ? CARPOOL_ADDRESS(lane->completed) : CARPOOL_ADDRESS(lane->fenced);
+    if (carpool_load(CARPOOL_ADDRESS(lane->ticket), 8, 0) != carpool_load(mark, 8, 1))
+        carpool_post(ctx, carpool_ask(completes ? CARPOOL_ASK_QUIET : CARPOOL_ASK_FENCE,
+                                      completes ? CARPOOL_WANTS_REPLY : 0, 0, 0, 0, 0));
+}
+
+/* 0 if the pool has none left. */
+CARPOOL_APART carpool_ctx carpool_take_context(carpool_ctx ctx, int team) {
+    CARPOOL_GLOBAL carpool_world *world = CARPOOL_WORLD(ctx);
+    for (int i = 0; i < CARPOOL_POOLED_CONTEXTS; i++) {
+        carpool_word bit = (carpool_word)1 << i;
+        if (carpool_change(CARPOOL_ADDRESS(world->taken), 8, CARPOOL_DO_OR, bit, 0) & bit)
+            continue;
+        world->pooled[i].team = team;
+        world->pooled[i].may_wait = ctx->may_wait;
+        return &world->pooled[i];
+    }
+    return 0;
+}
+
+CARPOOL_APART void carpool_return_context(carpool_ctx ctx) {
+    CARPOOL_GLOBAL carpool_world *world = CARPOOL_WORLD(ctx);
+    carpool_settle(ctx, 1);
+    if (ctx >= world->pooled)
+        carpool_change(CARPOOL_ADDRESS(world->taken), 8, CARPOOL_DO_AND,
+                       ~((carpool_word)1 << (ctx - world->pooled)), 0);
+}
+
+#endif

@@ -1,0 +1,289 @@
+/* The symmetric heap on a card: one buffer of the pool. It begins with the teams' areas and the
+ * bridge's world. Peers map it through the engine where they can. */
+#include "base/text.h"
+#include "device/reach.h"
+#include "shmem/kernels/bridge.h"
+#include "shmem/team.h"
+
+#include <stdlib.h>
+
+#pragma GCC visibility push(default)
+#include <carpool_shmem/kernel/gpu_entry.h>
+#pragma GCC visibility pop
+
+#define AREAS_SIZE (MAX_TEAMS * sizeof(carpool_area))
+#define ALIGNMENT 256
+
+typedef struct block {
+    uint64_t offset, size;
+    struct block *next; /* by offset */
+} block;
+
+zone card_zone;
+
+static struct {
+    const device *device;
+    carpool_group *group; /* of its own, which takes no turns */
+    carpool_buffer *buffer;
+    carpool_window *windows; /* by PE, whether or not the proxy is forced */
+    block *blocks;
+    int sharers;
+} card;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static carpool_gpu_listener *listeners;
+
+static void *default_context(void) {
+    return &bridge_at(CARD_BRIDGE)->world->launched[true];
+}
+
+void carpool_shmem_gpu_listen(carpool_gpu_listener *listener, int begins) {
+    pthread_mutex_lock(&lock);
+    carpool_gpu_listener **link = &listeners;
+    while (*link && *link != listener)
+        link = &(*link)->next;
+    *link = begins ? listener : listener->next;
+    if (begins && bridge_at(CARD_BRIDGE) && listener->tell(default_context()))
+        die("loading a library", "cannot tell its kernels where OpenSHMEM is");
+    pthread_mutex_unlock(&lock);
+}
+
+int carpool_shmem_gpu_sharers(void) {
+    return MAX(card.sharers, 1);
+}
+
+static int take_memory(int layout, const char *kind, int ordinal, uint64_t size) {
+    char name[DEVICE_NAME_CAPACITY];
+    text_format(name, sizeof name, "%s:%d", kind, ordinal);
+    if (layout != CARPOOL_LAYOUT_VERSION)
+        return fail(ENOTSUP, "the program was compiled with a later Carpool's headers");
+    int status = device_find(name, &card.device);
+    if (status == 0)
+        status = carpool_group_create("OpenSHMEM", NULL, &card.group);
+    carpool_buffer_options options = {
+        .struct_size = sizeof options, .device = name, .group = card.group};
+    if (status == 0)
+        status = carpool_buffer_alloc(size, &options, &card.buffer);
+    if (status != 0)
+        return status;
+    card_zone = (zone){carpool_buffer_address(card.buffer), size, .name = "card"};
+    return zone_offer(&card_zone);
+}
+
+/* Finds out what this PE's kernels can reach. The rest takes an outbox, as on a network. */
+static void map_peers(const char *call) {
+    card.windows = require_memory(call, world.size, sizeof *card.windows);
+    for (int pe = 0; pe < (int)world.size; pe++) {
+        bool takes_atomics = true;
+        char *base = pe == world.me ? card_zone.address : NULL;
+        if (!base && is_neighbour(pe))
+            base = carpool_private_remote_mapping(route_to(call, card_zone.address, 1, pe).remote,
+                                                  card.device->uuid, &takes_atomics);
+        /* AMD's cards have atomics, though the host cannot use them. */
+        takes_atomics |= !reach_has_atomics(card.device);
+        card.windows[pe] =
+            (carpool_window){{(uintptr_t)base}, {takes_atomics ? (uintptr_t)base : 0}};
+        world.networked |= !base;
+    }
+}
+
+static int connect_kernels(const char *call, double tick) {
+    carpool_window *windows = require_memory(call, world.size, sizeof *windows);
+    for (int pe = 0; pe < (int)world.size; pe++) {
+        windows[pe] = card.windows[pe]; /* a word on a card has the card's atomics, or none */
+        windows[pe].data[0] *= !proxy_is_forced();
+    }
+    carpool_world draft = {.zone_start = {(uintptr_t)card_zone.address},
+                           .zone_size = {card_zone.size},
+                           .areas = (uintptr_t)card_zone.address,
+                           .area_stride = sizeof(carpool_area),
+                           .mixed = true};
+    bridge made = {.card = card.device,
+                   .world = (carpool_world *)(card_zone.address + AREAS_SIZE),
+                   .tick = tick};
+    int status = bridge_open(CARD_BRIDGE, made, &draft, windows);
+    free(windows);
+    /* Loading the kernel for the host's atomics could wait for the program's, so it is done now. */
+    if (status == 0 && reach_has_atomics(card.device))
+        status = reach_atomic(card.device, &(word_change){made.world, CARPOOL_FETCH, .width = 8},
+                              &(uint64_t){0});
+    pthread_mutex_lock(&lock);
+    for (const carpool_gpu_listener *each = listeners; each && status == 0; each = each->next)
+        if (each->tell(default_context()))
+            status = fail(EIO, "the program has no code for %s", card.device->model);
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+static int count_sharers(const char *call) {
+    uint64_t own = hash_bytes(0, card.device->uuid, strlen(card.device->uuid));
+    uint64_t *all = group_gather(team_enter(call, SHMEM_TEAM_WORLD), &own, 1);
+    int count = 0;
+    for (unsigned pe = 0; pe < world.size; pe++)
+        count += all[pe] == own;
+    free(all);
+    return count;
+}
+
+int carpool_shmem_gpu_open(int layout, const char *kind, int ordinal, size_t heap_size,
+                           double tick) {
+    const char *call = "shmemx_gpu_init";
+    uint64_t size = group_largest(team_enter(call, SHMEM_TEAM_WORLD), heap_size);
+    if (card.buffer) {
+        warn(call, "there is a heap on %s already", card.device->name);
+        return 1;
+    }
+    uint64_t own_part = AREAS_SIZE + bridge_size();
+    network_open_among_neighbours(call);
+    int status = take_memory(layout, kind, ordinal,
+                             round_up(own_part + MIN(size, (uint64_t)1 << 60), 2 * MIB));
+    if (status < 0)
+        warn(call, "%s", carpool_error());
+    if (group_largest(team_enter(call, SHMEM_TEAM_WORLD), status < 0)) {
+        card_close();
+        return 1;
+    }
+    card.blocks = require_memory(call, 1, sizeof *card.blocks);
+    card.blocks->size = own_part;
+    card.sharers = count_sharers(call);
+    map_peers(call);
+    if (connect_kernels(call, tick) < 0)
+        die(call, "%s", carpool_error());
+    barrier_all(call);
+    return 0;
+}
+
+void card_drain(void) {
+    if (card.device->operations->drain(card.device) < 0)
+        die("waiting for the device", "%s", carpool_error());
+}
+
+void card_close(void) {
+    zone_withdraw(&card_zone);
+    carpool_buffer_close(card.buffer);
+    carpool_group_close(card.group);
+    free(card.windows);
+    for (block *each = card.blocks, *next = NULL; each; each = next) {
+        next = each->next;
+        free(each);
+    }
+    card = (__typeof__(card)){0};
+    card_zone = (zone){0};
+}
+
+static void require_card(const char *call) {
+    require_world(call);
+    if (!card.blocks)
+        die(call, "call shmemx_gpu_init first");
+}
+
+void *shmemx_gpu_malloc(size_t size) {
+    const char *call = "shmemx_gpu_malloc";
+    require_card(call);
+    if (!size)
+        return NULL;
+    uint64_t agreed = group_largest(team_enter(call, SHMEM_TEAM_WORLD), size);
+    for (block *before = card.blocks; before; before = before->next) {
+        uint64_t start = before->offset + before->size;
+        if (agreed > (before->next ? before->next->offset : card_zone.size) - start)
+            continue;
+        block *fresh = require_memory(call, 1, sizeof *fresh);
+        *fresh = (block){start, round_up(agreed, ALIGNMENT), before->next};
+        before->next = fresh;
+        return card_zone.address + start;
+    }
+    if (world.me == 0)
+        warn(call, "there is no room for %s; give shmemx_gpu_init a larger size",
+             size_format(agreed).text);
+    return NULL;
+}
+
+void shmemx_gpu_free(void *ptr) {
+    const char *call = "shmemx_gpu_free";
+    if (!ptr)
+        return;
+    require_card(call);
+    block **link = &card.blocks->next;
+    while (*link && card_zone.address + (*link)->offset != ptr)
+        link = &(*link)->next;
+    block *old = *link;
+    if (!old)
+        die(call, "%p is not a block from shmemx_gpu_malloc, or has been freed", ptr);
+    card_drain();
+    barrier_all(call);
+    *link = old->next;
+    free(old);
+}
+
+const char *card_name(void) {
+    return card.device ? card.device->name : NULL;
+}
+
+static char *locate_by(carpool_word base, const void *address) {
+    return base ? as_pointer(base + (uint64_t)((const char *)address - card_zone.address)) : NULL;
+}
+
+char *card_locate(const void *address, int pe) {
+    return locate_by(card.windows[pe].data[0], address);
+}
+
+void card_move(const char *call, shmem_ctx_t ctx, const movement *what, int pe, bool wait) {
+    size_t size = 0;
+    char *low = extent_of(what->remote, what->block, what->count, what->remote_stride, &size);
+    if (card_has(low, 1) && !card_has(low, size))
+        die(call, "%zu bytes at %p go past the end of the device's heap", size, (void *)low);
+    char *there = card_has(low, 1) ? card_locate(low, pe) : locate(call, low, size, pe);
+    if (!there) {
+        movement direct = *what;
+        direct.place = what->place == LOCAL_ON_HOST ? LOCAL_ON_HOST : LOCAL_ON_CARD;
+        outbox_move(context_outbox(call, ctx), call, &direct, NULL, pe, wait);
+        return;
+    }
+    copy_order orders[256];
+    for (size_t i = 0, count = 0; i < what->count; i++) {
+        char *near = what->local + (ptrdiff_t)i * what->local_stride;
+        char *far = there + (what->remote - low) + (ptrdiff_t)i * what->remote_stride;
+        orders[count++] = (copy_order){what->put ? far : near, what->put ? near : far, what->block};
+        if (count < COUNT_OF(orders) && i + 1 < what->count)
+            continue;
+        if (reach_copy(card.device, orders, count) < 0)
+            die(call, "%s", carpool_error());
+        count = 0;
+    }
+}
+
+/* Without the card's atomics, a word can still be read or written whole. */
+void card_change(const char *call, shmem_ctx_t ctx, const word_change *change, void *fetch, int pe,
+                 bool wait) {
+    word_change mapped = *change;
+    mapped.word = locate_by(card.windows[pe].words[0], change->word);
+    uint64_t old = 0;
+    if (mapped.word && reach_has_atomics(card.device)) {
+        if (reach_atomic(card.device, &mapped, &old) < 0)
+            die(call, "%s", carpool_error());
+        if (fetch)
+            memcpy(fetch, &old, change->width);
+        return;
+    }
+    bool stores = change->operation == CARPOOL_SWAP && !fetch;
+    if (!stores && change->operation != CARPOOL_FETCH)
+        die(call,
+            "PE %d's word is on a card whose atomics do not reach from here; set it instead, or "
+            "keep "
+            "it in memory from shmem_malloc",
+            pe);
+    movement what = {stores ? (char *)&mapped.value : fetch,
+                     change->word,
+                     change->width,
+                     .count = 1,
+                     .put = stores,
+                     .place = LOCAL_ON_HOST};
+    card_move(call, ctx, &what, pe, wait);
+}
+
+uint64_t card_read(const char *call, const void *word, size_t width) {
+    uint64_t value = 0;
+    if (reach_copy(card.device, &(copy_order){&value, word, width}, 1) < 0)
+        die(call, "%s", carpool_error());
+    return value;
+}
