@@ -47,9 +47,7 @@ static void lay_out(const bridge *bridge, carpool_world *draft, const ring_memor
     for (int i = 0; i < RINGS; i++) {
         carpool_context context = {(uintptr_t)there, (uintptr_t)&there->lanes[i], 0, true};
         *(i ? &draft->pooled[i - 1] : &draft->launched[true]) = context;
-        draft->lanes[i].ring = (uintptr_t)rings->rings[i];
-        for (int slot = 0; slot < CARPOOL_RING_SLOTS; slot++)
-            bridge->memory->rings[i][slot].sequence = (carpool_word)slot;
+        draft->lanes[i].ring = (uintptr_t)&rings->rings[i];
     }
     draft->launched[false] = draft->launched[true];
     draft->launched[false].may_wait = false;

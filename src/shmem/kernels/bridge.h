@@ -9,7 +9,7 @@
 
 /* In the host's memory, which kernels reach. */
 typedef struct ring_memory {
-    carpool_slot rings[RINGS][CARPOOL_RING_SLOTS];
+    carpool_ring rings[RINGS];
     carpool_word failed;
 } ring_memory;
 
@@ -17,8 +17,10 @@ typedef struct bridge {
     ring_memory *memory;
     const device *card; /* NULL if its kernels use the host's memory */
     carpool_world *world;
-    double tick;            /* seconds; 0 for the processor's counter */
-    uint64_t served[RINGS]; /* the proxy's */
+    double tick;    /* seconds; 0 for the processor's counter */
+    struct cursor { /* the proxy's */
+        uint64_t served, freed;
+    } cursors[RINGS];
 } bridge;
 
 enum {

@@ -89,6 +89,7 @@ CARPOOL_INLINE ulong carpool_clock(void) {
     return (ulong)high << 32 | low;
 }
 
+#define carpool_prefetch(address) __asm__ volatile("prefetchw (%0)" ::"r"(address))
 #define CARPOOL_YIELD 24
 #define CARPOOL_SLEEP 35
 #define CARPOOL_RELAX "pause"
@@ -104,11 +105,13 @@ CARPOOL_INLINE ulong carpool_clock(void) {
     return ticks;
 }
 
+#define carpool_prefetch(address) __asm__ volatile("prfm pstl1keep, [%0]" ::"r"(address))
 #define CARPOOL_YIELD 124
 #define CARPOOL_SLEEP 101
 #define CARPOOL_RELAX "isb"
 #else
 #define carpool_clock() 0UL
+#define carpool_prefetch(address)
 #endif
 
 /* On a processor, whoever is waited for may need this very core. */

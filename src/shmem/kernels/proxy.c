@@ -8,6 +8,8 @@
 #include <sched.h>
 
 #define BATCH 128
+#define STREAM 8 /* requests without a reply or a pause */
+#define HEAD_START (3 * MICROSECOND)
 
 static struct {
     pthread_mutex_t lock;     /* whoever has it serves */
@@ -17,6 +19,7 @@ static struct {
     shmem_ctx_t ctx;
     carpool_slot *owed[BRIDGES * RINGS * BATCH]; /* replies that wait for the network */
     size_t owed_count;
+    unsigned unanswered; /* requests in a row that wanted no reply */
 
     pthread_t thread;
     _Atomic bool runs;     /* release and acquire */
@@ -92,29 +95,44 @@ static bool is_posted(const carpool_slot *ring, uint64_t ticket) {
            ticket + 1;
 }
 
-static void advance(carpool_slot *slot, uint64_t steps) {
-    __atomic_store_n(&slot->sequence, __atomic_load_n(&slot->sequence, __ATOMIC_RELAXED) + steps,
+static void answer(carpool_slot *slot) {
+    __atomic_store_n(&slot->sequence, __atomic_load_n(&slot->sequence, __ATOMIC_RELAXED) + 1,
                      __ATOMIC_RELEASE);
 }
 
+/* In order, up to the first whose reply has yet to be taken. */
+static void free_slots(carpool_ring *ring, struct cursor *cursor) {
+    for (; cursor->freed < cursor->served; cursor->freed++) {
+        const carpool_slot *slot = &ring->slots[cursor->freed % CARPOOL_RING_SLOTS];
+        if ((slot->flags & CARPOOL_WANTS_REPLY) &&
+            __atomic_load_n(&slot->sequence, __ATOMIC_ACQUIRE) != cursor->freed + 3)
+            break;
+    }
+    __atomic_store_n(&ring->freed, cursor->freed, __ATOMIC_RELEASE);
+}
+
 static unsigned serve_ring(bridge *bridge, int index) {
-    carpool_slot *ring = bridge->memory->rings[index];
+    carpool_ring *ring = &bridge->memory->rings[index];
+    struct cursor *cursor = &bridge->cursors[index];
     unsigned count = 0;
-    for (; count < BATCH && is_posted(ring, bridge->served[index]); count++) {
-        carpool_slot *slot = &ring[bridge->served[index]++ % CARPOOL_RING_SLOTS];
+    for (; count < BATCH && is_posted(ring->slots, cursor->served); count++) {
+        carpool_slot *slot = &ring->slots[cursor->served++ % CARPOOL_RING_SLOTS];
         execute(bridge, slot);
         bool replies = slot->flags & CARPOOL_WANTS_REPLY;
+        proxy.unanswered = replies ? 0 : proxy.unanswered + 1;
         if (replies && world.networked &&
             (slot->kind == CARPOOL_ASK_QUIET || !is_neighbour(slot->pe) || bridge->card))
             proxy.owed[proxy.owed_count++] = slot;
-        else
-            advance(slot, replies ? 1 : CARPOOL_RING_SLOTS - 1);
+        else if (replies)
+            answer(slot);
     }
+    if (cursor->served - cursor->freed >= BATCH)
+        free_slots(ring, cursor);
     return count;
 }
 
-/* Under the lock. Gives whether there was any work. */
-static bool serve(void) {
+/* Under the lock. Gives how many requests there were. */
+static unsigned serve(void) {
     unsigned count = 0;
     for (size_t i = 0; i < proxy.bridge_count; i++)
         for (int ring = 0; ring < RINGS; ring++)
@@ -122,15 +140,16 @@ static bool serve(void) {
     if (proxy.owed_count)
         context_quiet("a kernel's quiet", proxy.ctx);
     for (size_t i = 0; i < proxy.owed_count; i++)
-        advance(proxy.owed[i], 1);
+        answer(proxy.owed[i]);
     proxy.owed_count = 0;
     return count;
 }
 
 /* A kernel that has ended may have requests behind a slot that a running one has yet to fill. */
 static uint64_t end_of_posted(const bridge *bridge, int index) {
-    uint64_t end = bridge->served[index] + CARPOOL_RING_SLOTS;
-    while (end > bridge->served[index] && !is_posted(bridge->memory->rings[index], end - 1))
+    uint64_t end = bridge->cursors[index].served + CARPOOL_RING_SLOTS;
+    while (end > bridge->cursors[index].served &&
+           !is_posted(bridge->memory->rings[index].slots, end - 1))
         end--;
     return end;
 }
@@ -140,9 +159,10 @@ static void serve_all_posted(void) {
         bridge *bridge = proxy.bridges[i];
         for (int ring = 0; ring < RINGS; ring++) {
             /* A pooled context's ring is quieted when it is returned. */
-            uint64_t end = ring && !bridge->served[ring] ? 0 : end_of_posted(bridge, ring);
-            for (patience patience = {0}; serve() || bridge->served[ring] < end; bide(&patience))
-                if (bridge->served[ring] >= end)
+            uint64_t end = ring && !bridge->cursors[ring].served ? 0 : end_of_posted(bridge, ring);
+            for (patience patience = {0}; serve() || bridge->cursors[ring].served < end;
+                 bide(&patience))
+                if (bridge->cursors[ring].served >= end)
                     break;
         }
     }
@@ -166,17 +186,28 @@ static bool has_work_coming(void) {
            atomic_load_explicit(&proxy.has_card, memory_order_relaxed);
 }
 
+/* Polling the very slot that a kernel is about to fill takes its cache line away each time. */
+static void let_kernel_get_ahead(void) {
+    for (instant until = clock_now() + HEAD_START; clock_now() < until;)
+        continue;
+}
+
 static void *run(void *unused) {
     uint32_t rung = 0;
     for (patience patience = {0}; atomic_load_explicit(&proxy.runs, memory_order_acquire);) {
         uint32_t seen = bell_read(&proxy.bell);
         pthread_mutex_lock(&proxy.lock);
-        bool was_last = !has_work_coming(), worked = serve();
+        bool was_last = !has_work_coming();
+        unsigned worked = serve();
         if (was_last && !worked) {
             context_quiet("a kernel's put", proxy.ctx);
             atomic_store_explicit(&proxy.is_idle, true, memory_order_release);
         }
+        bool trails = worked && worked < BATCH && proxy.unanswered >= STREAM;
+        proxy.unanswered *= worked != 0;
         pthread_mutex_unlock(&proxy.lock);
+        if (trails)
+            let_kernel_get_ahead();
         while (atomic_load_explicit(&proxy.helpers, memory_order_relaxed))
             sched_yield();
         if (worked || seen != rung)

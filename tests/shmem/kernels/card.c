@@ -37,7 +37,7 @@ static void open_card(void) {
     CHECK(!carpool_shmem_gpu_open(CARPOOL_LAYOUT_VERSION, kind, 0, 1 << 20, 1e-9));
     CHECK(context_on_card && carpool_shmem_gpu_sharers() == size);
     carpool_lane *lane = pointer_at((uintptr_t)context_on_card + offsetof(carpool_context, lane));
-    ring = pointer_at((uintptr_t)&lane->ring);
+    ring = ((carpool_ring *)pointer_at((uintptr_t)&lane->ring))->slots;
 }
 
 static carpool_word ask(carpool_slot request) {

@@ -93,6 +93,7 @@ static void carpool_meet(int crew) {
         pthread_barrier_wait(&meeting);
 }
 
+#define carpool_prefetch(address)
 #define carpool_halt() pause()
 #define carpool_clock() 1UL
 #define carpool_rank(crew) ((crew) == CARPOOL_GROUP ? item : 0)

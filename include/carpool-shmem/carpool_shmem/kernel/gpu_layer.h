@@ -11,6 +11,7 @@
 #define CARPOOL_ITEM 0
 #define CARPOOL_WARP 1
 #define CARPOOL_GROUP 2
+#define carpool_prefetch(address)
 
 typedef long long carpool_longlong;
 typedef unsigned long long carpool_ulonglong;

@@ -13,15 +13,16 @@
 
 typedef unsigned long carpool_word;
 
-/* A request of the proxy's. Whoever draws ticket t has slot t modulo the ring's size, and
- * `sequence` then goes through these, each stored with release and loaded with acquire:
+/* A request of the proxy's. Whoever draws ticket t has slot t modulo the ring's size, once the ring
+ * has freed the ticket before it there. `sequence` then goes through these, each stored with
+ * release and loaded with acquire:
  *
- *   t        it is free, for that ticket alone
  *   t + 1    the request is there
  *   t + 2    the reply is there, if one was asked for
+ *   t + 3    the reply has been taken
  *
- * Whoever is last to read it frees it for the next lap. The host only loads and stores, so the ring
- * works over a bus without atomics. */
+ * The host only loads and stores, so the ring works over a bus without atomics. A kernel that wants
+ * no reply seldom has to read across it. */
 typedef struct carpool_slot {
     carpool_word sequence;
     unsigned char kind, flags;
@@ -34,6 +35,12 @@ typedef struct carpool_slot {
     carpool_word signal, signal_value;
     carpool_word reply;
 } carpool_slot;
+
+typedef struct carpool_ring {
+    carpool_slot slots[CARPOOL_RING_SLOTS];
+    carpool_word freed; /* all the tickets below it are done with; release and acquire */
+    carpool_word apart[15];
+} carpool_ring;
 
 enum {
     CARPOOL_ASK_PUT = 1,
@@ -89,8 +96,9 @@ enum {
 typedef struct carpool_lane {
     carpool_word ticket;
     carpool_word fenced, completed; /* all the tickets below these are */
+    carpool_word freed;             /* as last read from the ring */
     carpool_word ring;
-    carpool_word apart[4];
+    carpool_word apart[3];
 } carpool_lane;
 
 typedef struct carpool_context {

@@ -10,6 +10,7 @@
  *   carpool_clock()                  ticks, for the statistics
  *   carpool_rank(), carpool_ranks(), carpool_meet()    for a crew: an item, a warp or a work-group
  *   carpool_is_global()              whether the host can reach an address
+ *   carpool_prefetch()               a hint that memory will be written
  *   CARPOOL_ITEMS_TAKE_TURNS         whether a crew's items run one after another
  */
 #ifndef CARPOOL_SHMEM_KERNEL_RING_H
@@ -34,16 +35,16 @@ CARPOOL_INLINE void carpool_count(carpool_ctx ctx, int counter, carpool_word amo
                        amount, 0);
 }
 
-/* 0 unless it is measuring. */
+/* 0 unless it is measuring, even on a device without a clock. */
 CARPOOL_INLINE carpool_word carpool_start_timing(carpool_ctx ctx) {
-    return carpool_is_measuring(ctx) ? carpool_clock() : 0;
+    return carpool_is_measuring(ctx) ? carpool_clock() | 1 : 0;
 }
 
 /* Charges the time since `since`, and gives the next start. */
 CARPOOL_INLINE carpool_word carpool_charge(carpool_ctx ctx, int counter, carpool_word since) {
     if (!since)
         return 0;
-    carpool_word now = carpool_clock();
+    carpool_word now = carpool_clock() | 1;
     carpool_count(ctx, counter, now > since ? now - since : 0);
     return now;
 }
@@ -54,48 +55,66 @@ CARPOOL_INLINE int carpool_bide(carpool_ctx ctx, unsigned round) {
     return round % 256 != 255 || !carpool_load(CARPOOL_WORLD(ctx)->failed, 8, 0);
 }
 
-/* Gives the reply, if the request wants one. The slot is filled inside the loop, since lanes that
- * run in step would otherwise hold their slots until all of them had one. */
-CARPOOL_APART carpool_word carpool_post(carpool_ctx ctx, carpool_slot request) {
+CARPOOL_INLINE int carpool_is_free(CARPOOL_GLOBAL carpool_lane *lane, carpool_word ticket) {
+    if (ticket < carpool_load(CARPOOL_ADDRESS(lane->freed), 8, 1) + CARPOOL_RING_SLOTS)
+        return 1;
+    carpool_word freed =
+        carpool_load(CARPOOL_ADDRESS(CARPOOL_AT(carpool_ring, lane->ring)->freed), 8, 1);
+    carpool_store(CARPOOL_ADDRESS(lane->freed), 8, freed, 1);
+    return ticket < freed + CARPOOL_RING_SLOTS;
+}
+
+/* The request comes as words, which stay in registers. The slot is filled inside the loop, since
+ * lanes that run in step would otherwise hold their slots until all of them had one. */
+CARPOOL_APART carpool_word carpool_post_words(carpool_ctx ctx, carpool_word what,
+                                              carpool_word remote, carpool_word own,
+                                              carpool_word size, carpool_word signal,
+                                              carpool_word signal_value) {
     CARPOOL_GLOBAL carpool_lane *lane = CARPOOL_LANE(ctx);
-    carpool_word since = carpool_start_timing(ctx), reply = 0;
+    CARPOOL_GLOBAL carpool_slot *slots = CARPOOL_AT(carpool_ring, lane->ring)->slots;
+    carpool_word since = carpool_start_timing(ctx), reply = 0, kind = what & 255;
     carpool_word ticket = carpool_change(CARPOOL_ADDRESS(lane->ticket), 8, CARPOOL_DO_ADD, 1, 0);
-    CARPOOL_GLOBAL carpool_slot *slot =
-        CARPOOL_AT(carpool_slot, lane->ring) + ticket % CARPOOL_RING_SLOTS;
-    carpool_word sequence = CARPOOL_ADDRESS(slot->sequence), awaited = ticket;
-    for (unsigned round = 0, done = 0; !done; round++) {
-        if (carpool_load(sequence, 8, 1) != awaited) {
+    CARPOOL_GLOBAL carpool_slot *slot = slots + ticket % CARPOOL_RING_SLOTS;
+    carpool_word sequence = CARPOOL_ADDRESS(slot->sequence);
+    carpool_prefetch(slots + (ticket + 16) % CARPOOL_RING_SLOTS);
+    for (unsigned round = 0, posted = 0, done = 0; !done; round++) {
+        if (posted ? carpool_load(sequence, 8, 1) != ticket + 2 : !carpool_is_free(lane, ticket)) {
             done = !carpool_bide(ctx, round);
-        } else if (awaited == ticket) {
+        } else if (!posted) {
             since = carpool_charge(ctx, CARPOOL_SLOT_TIME, since);
-            slot->kind = request.kind;
-            slot->flags = request.flags;
-            slot->operation = request.operation;
-            slot->width = request.width;
-            slot->pe = request.pe;
-            slot->remote = request.remote;
-            slot->own = request.own;
-            slot->size = request.size;
-            slot->signal = request.signal;
-            slot->signal_value = request.signal_value;
+            *CARPOOL_AT(carpool_any_64, CARPOOL_ADDRESS(slot->kind)) = what;
+            slot->remote = remote;
+            slot->own = own;
+            slot->size = size;
+            slot->signal = signal;
+            slot->signal_value = signal_value;
             since = carpool_charge(ctx, CARPOOL_PACKING_TIME, since);
             carpool_store(sequence, 8, ticket + 1, 1);
             since = carpool_charge(ctx, CARPOOL_FENCING_TIME, since);
-            awaited = ticket + 2;
-            done = !(request.flags & CARPOOL_WANTS_REPLY);
+            posted = 1;
+            done = !(what >> 8 & CARPOOL_WANTS_REPLY);
         } else {
             reply = slot->reply;
-            carpool_store(sequence, 8, ticket + CARPOOL_RING_SLOTS, 1);
+            carpool_store(sequence, 8, ticket + 3, 1);
             carpool_charge(ctx, CARPOOL_HOST_TIME, since);
             done = 1;
         }
     }
-    carpool_count(ctx, CARPOOL_REQUESTS, 1);
-    if (request.kind == CARPOOL_ASK_QUIET)
+    if (since)
+        carpool_count(ctx, CARPOOL_REQUESTS, 1);
+    if (kind == CARPOOL_ASK_QUIET)
         carpool_store(CARPOOL_ADDRESS(lane->completed), 8, ticket + 1, 1);
-    if (request.kind == CARPOOL_ASK_FENCE || request.kind == CARPOOL_ASK_QUIET)
+    if (kind == CARPOOL_ASK_FENCE || kind == CARPOOL_ASK_QUIET)
         carpool_store(CARPOOL_ADDRESS(lane->fenced), 8, ticket + 1, 1);
     return reply;
+}
+
+/* Gives the reply, if the request wants one. */
+CARPOOL_INLINE carpool_word carpool_post(carpool_ctx ctx, carpool_slot request) {
+    carpool_word what = request.kind | request.flags << 8 | request.operation << 16 |
+                        request.width << 24 | (carpool_word)(unsigned)request.pe << 32;
+    return carpool_post_words(ctx, what, request.remote, request.own, request.size, request.signal,
+                              request.signal_value);
 }
 
 CARPOOL_INLINE carpool_slot carpool_ask(int kind, int flags, int pe, carpool_word remote,
