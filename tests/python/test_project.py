@@ -72,9 +72,9 @@ def test_the_library_is_a_guest():
 
 @pytest.fixture(scope="module")
 def prefix(tmp_path_factory):
-    """A plain build, installed, and then moved."""
+    """A plain build, without optimisation to save time, installed, and then moved."""
     folder = tmp_path_factory.mktemp("c")
-    output("cmake", "-S", ROOT, "-B", folder / "build", "-G", "Ninja")
+    output("cmake", "-S", ROOT, "-B", folder / "build", "-G", "Ninja", "-DCMAKE_BUILD_TYPE=None")
     output("cmake", "--build", folder / "build")
     output("cmake", "--install", folder / "build", "--prefix", folder / "installed")
     (folder / "build").rename(folder / "gone")
