@@ -41,7 +41,7 @@ static float initial(int row, int x) {
 
 /* The whole ring, on the host. */
 static long count_wrong(int first_row, int rows) {
-    float(*old)[WIDTH] = malloc(sizeof *old * 2 * (size_t)rows), (*new)[WIDTH] = old + rows;
+    float(*old)[WIDTH] = calloc(2 * (size_t)rows, sizeof *old), (*new)[WIDTH] = old + rows;
     void *memory = old;
     require(!old, "allocate");
     for (int i = 0; old && i < rows * WIDTH; i++)

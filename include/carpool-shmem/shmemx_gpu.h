@@ -59,7 +59,8 @@ static inline int shmemx_gpu_init(size_t heap_size) {
                                   CARPOOL_TICK);
 }
 
-/* The most blocks of a kernel that are resident at once, in this PE's part of the device. 0 if that
+/* The most blocks of a kernel that are resident at once, in this PE's part of the device. One
+ * multiprocessor is left for the library's own atomics and copies. 0 if that
  * cannot be found out. */
 static inline int shmemx_gpu_max_blocks(const void *kernel, dim3 block, size_t shared_bytes) {
     int ordinal = 0, units = 0, each = 0;
@@ -70,7 +71,7 @@ static inline int shmemx_gpu_max_blocks(const void *kernel, dim3 block, size_t s
             &each, kernel, (int)(block.x * block.y * block.z), shared_bytes) !=
             CARPOOL_GPU(Success))
         return 0;
-    return units * each / carpool_shmem_gpu_sharers();
+    return (units > 1 ? units - 1 : units) * each / carpool_shmem_gpu_sharers();
 }
 
 /* For a kernel that waits or takes part in collectives. A grid of more blocks than that is refused

@@ -25,8 +25,10 @@ set(exports ${PROJECT_SOURCE_DIR}/packaging/libcarpool-shmem.map)
 target_link_options(carpool_shmem PRIVATE LINKER:-z,nodelete LINKER:--version-script=${exports})
 set_target_properties(carpool_shmem PROPERTIES OUTPUT_NAME carpool-shmem EXPORT_NAME shmem
                       SOVERSION 1 INSTALL_RPATH $ORIGIN LINK_DEPENDS ${exports})
-set_property(SOURCE collectives/operations.c PROPERTY COMPILE_OPTIONS -fwrapv
-             $<$<NOT:$<BOOL:${CARPOOL_SANITIZE}>>:-O3>)
+set_property(SOURCE collectives/operations.c PROPERTY COMPILE_OPTIONS -fwrapv)
+if(CMAKE_BUILD_TYPE MATCHES ^Rel AND NOT CARPOOL_DEVELOPER)
+  set_property(SOURCE collectives/operations.c APPEND PROPERTY COMPILE_OPTIONS -O3)
+endif()
 if(CARPOOL_SANITIZE MATCHES thread) # its fences are for other processes, which TSan does not see
   target_compile_options(carpool_shmem PRIVATE $<$<C_COMPILER_ID:GNU>:-Wno-tsan>)
 endif()

@@ -20,7 +20,7 @@ static void copy_blocks(const movement *what, char *there) {
 }
 
 static bool involves_card(const movement *what) {
-    return what->place == LOCAL_ON_CARD || card_has(what->remote, 1);
+    return what->place == LOCAL_ON_CARD || card_has(what->remote, 1) || card_has(what->local, 1);
 }
 
 void move_blocks(const char *call, shmem_ctx_t ctx, const movement *what, int pe, bool wait) {
@@ -51,7 +51,7 @@ static inline void copy(void *to, const void *from, size_t size) {
 void put_bytes(const char *call, shmem_ctx_t ctx, void *dest, const void *source, size_t size,
                int pe, bool wait) {
     char *there = reach_quickly(ctx, dest, size, pe);
-    if (there)
+    if (there && !card_has(source, 1))
         copy(there, source, size);
     else
         move_blocks(call, ctx, &(movement){(void *)source, dest, size, .count = 1, .put = true}, pe,
@@ -61,7 +61,7 @@ void put_bytes(const char *call, shmem_ctx_t ctx, void *dest, const void *source
 void get_bytes(const char *call, shmem_ctx_t ctx, void *dest, const void *source, size_t size,
                int pe, bool wait) {
     const char *there = reach_quickly(ctx, source, size, pe);
-    if (there)
+    if (there && !card_has(dest, 1))
         copy(dest, there, size);
     else
         move_blocks(call, ctx, &(movement){dest, (void *)source, size, .count = 1}, pe, wait);

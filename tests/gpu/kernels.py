@@ -1,6 +1,8 @@
 """Runs the CUDA programs that communicate from kernels. Kernels of two PEs run at once only on two
-cards or under MPS, which this does not start. Otherwise one PE's kernel faces the other's host."""
+cards that share atomics, or under MPS, which this does not start. Otherwise one PE's kernel
+faces the other's host."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -10,6 +12,15 @@ import torch
 
 import carpool
 
+
+def cards_share_atomics():
+    driver, native = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    return (
+        not (driver.cuInit(0) or driver.cuDeviceGetP2PAttribute(ctypes.byref(native), 3, 0, 1))
+        and native.value
+    )
+
+
 bundle = Path(sys.argv[1])
 libraries = [Path(carpool.__file__).parent / "lib", bundle / "lib"]
 libraries += Path(torch.__file__).parents[1].glob("nvidia/nvshmem/lib")
@@ -17,11 +28,12 @@ os.environ["LD_LIBRARY_PATH"] = ":".join(
     [*map(str, libraries), os.environ.get("LD_LIBRARY_PATH", "")]
 )
 os.environ["CUDA_MODULE_LOADING"] = "EAGER"
-has_mps = Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists()
-apart = [] if has_mps or torch.cuda.device_count() > 1 else ["host"]
-print(
-    "One card without MPS: a kernel faces a host" if apart else "Kernels face kernels", flush=True
+has_mps = (
+    torch.cuda.device_count() == 1
+    and Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists()
 )
+apart = [] if has_mps or cards_share_atomics() else ["host"]
+print("A kernel faces a host" if apart else "Kernels face kernels", flush=True)
 
 
 def run(pes, program, *arguments, **environment):

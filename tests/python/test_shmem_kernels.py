@@ -33,7 +33,7 @@ def opencl(monkeypatch, daemon):
 @pytest.mark.parametrize("pes", [1, 3])
 def test_every_operation_on_opencl_and_on_threads(cases, pes, route):
     output, complaints = launch(pes, cases, "threads", "opencl", **ROUTES[route])
-    assert len(output.splitlines()) == 5
+    assert len(output.splitlines()) == 6
     for words in (
         "the kernel waits waits, so its work-groups must all be resident",
         ".cl:2:1: unknown type name 'nonsense'",

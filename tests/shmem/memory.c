@@ -24,7 +24,7 @@ CASE(memory, random_blocks_are_symmetric_and_keep_their_bytes) {
     unsigned seed = 7;
     EACH(round, 120) {
         block *it = &blocks[next_random(&seed) % 12];
-        size_t length = next_random(&seed) * 3 % (round % 8 ? 3000 : 3 * MIB) + 1;
+        size_t length = next_random(&seed) * 3UL % (round % 8 ? 3000 : 3 * MIB) + 1;
         size_t alignment = (size_t)8 << next_random(&seed) % 20;
         unsigned kind = next_random(&seed) % 4;
         check_block(it, it->length, it->mark);

@@ -7,6 +7,7 @@
 #define CARPOOL_SHMEM_LISTS_H
 
 /* clang-format off */
+/* NOLINTBEGIN(bugprone-macro-parentheses): these take types */
 #define CARPOOL_REALS(X, A) X(A, float, _float) X(A, double, _double)
 #define CARPOOL_LONG_REALS(X, A) CARPOOL_REALS(X, A) X(A, long double, _longdouble)
 #define CARPOOL_COMPLEXES(X, A) X(A, float _Complex, _complexf) X(A, double _Complex, _complexd)
@@ -156,6 +157,7 @@
 #define CARPOOL_OLD_WAIT(R, T, N) R(void, N, _wait, (T *ivar, T cmp_value), (ivar, cmp_value))
 
 #define CARPOOL_UNWRAP(...) __VA_ARGS__
+/* NOLINTEND(bugprone-macro-parentheses) */
 /* clang-format on */
 
 #endif

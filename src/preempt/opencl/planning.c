@@ -180,7 +180,7 @@ static cl_int CL_API_CALL enqueue_kernel(cl_command_queue queue, cl_kernel handl
                      launch  ? ATTEND_CUT
                      : known ? attention_for(&request)
                              : ATTEND_IF_RIVALS);
-    bool is_joint = known && request.kernel->routine->traits.communicates;
+    bool is_joint = known && request.kernel->routine->traits.waits_for_peers;
     if (is_joint && job.command && job.command->gate)
         job.command->is_joint = true;
     else if (is_joint)

@@ -2,6 +2,7 @@
 
 #include "preempt/rewrite/definition.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -136,8 +137,12 @@ static const char *find_guard_obstacle(const tokens *all, const char *kernel,
 }
 
 kernel_traits source_examine(const char *source, const char *others, const char *kernel) {
-    if (strstr(source, "#define CARPOOL_SHMEM_KERNEL_RING_H"))
-        return (kernel_traits){.obstacle = "communicates through OpenSHMEM", .communicates = true};
+    if (strstr(source, "#define CARPOOL_SHMEM_KERNEL_RING_H")) { /* see shmem/kernels/waiting.h */
+        char mark[320];
+        snprintf(mark, sizeof mark, "CARPOOL_WAITS_IN_%s=", kernel);
+        return (kernel_traits){.obstacle = "communicates through OpenSHMEM",
+                               .waits_for_peers = strstr(others, mark)};
+    }
     tokens lists[2] = {0};
     findings found = {0};
     kernel_traits traits = {.obstacle = "could not be read for lack of memory"};

@@ -13,7 +13,7 @@ typedef struct kernel_traits {
     bool sees_offset;           /* it could tell where a slice begins */
     bool sees_size;             /* or how large it is */
     bool sees_groups;           /* or which local size was chosen for it */
-    bool communicates;          /* it was built by shmemx_cl_build() */
+    bool waits_for_peers;       /* as shmemx_cl_build() found */
 } kernel_traits;
 
 /* The whole launch, as the kernel is to see it. */

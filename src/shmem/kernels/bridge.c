@@ -120,20 +120,18 @@ static int open_host_bridge(void) {
     return status;
 }
 
-/* What is allocated while a kernel runs is beyond its zone, and so is reached through the proxy. */
+/* A zone must not change under a kernel. So what is allocated while any runs is beyond it, and is
+ * reached through the proxy until a launch finds none running. */
 int carpool_private_kernel_begin(bool may_wait, carpool_context **context) {
     pthread_mutex_lock(&lock);
     int status = bridge_at(HOST_BRIDGE) ? 0 : open_host_bridge();
-    pthread_mutex_unlock(&lock);
-    if (status < 0)
-        return status;
     carpool_world *shared = bridges[HOST_BRIDGE].world;
-    __atomic_store_n(&shared->zone_size[0],
-                     atomic_load_explicit(&world.heap_used, memory_order_relaxed),
-                     __ATOMIC_RELAXED);
-    *context = &shared->launched[may_wait];
-    proxy_count_kernels(1);
-    return 0;
+    if (status == 0 && proxy_count_kernels(1) == 0)
+        shared->zone_size[0] = atomic_load_explicit(&world.heap_used, memory_order_relaxed);
+    if (status == 0)
+        *context = &shared->launched[may_wait];
+    pthread_mutex_unlock(&lock);
+    return status;
 }
 
 void carpool_private_kernel_end(void) {

@@ -37,7 +37,7 @@ bool proxy_is_forced(void);
 /* Bytes for the world and the tables after it. */
 size_t bridge_size(void);
 
-/* `made` has `card`, `world` and `tick`. `draft` has the zones, the areas and `mixed`. */
+/* `made` has `card`, `world` and `tick`. `draft` has the zones and the areas. */
 int bridge_open(int which, bridge made, carpool_world *draft, const carpool_window *windows);
 
 /* Bracket a launch on the host's bridge, which the first opens. The second may be called from any
@@ -51,7 +51,7 @@ void bridge_copy(const bridge *bridge, void *to, const void *from, size_t size);
 
 /* proxy.c. It serves a bridge from when it is added, and sleeps while no kernel is counted. */
 int proxy_add(bridge *bridge);
-void proxy_count_kernels(int change);
+int proxy_count_kernels(int change); /* gives the count before */
 void proxy_await_kernels(void);
 void proxy_stop(void);
 

@@ -32,23 +32,42 @@ static struct {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static carpool_gpu_listener *listeners;
+static bool some_untold;
 
-static void *default_context(void) {
-    return &bridge_at(CARD_BRIDGE)->world->launched[true];
+static int tell_each(void *unused) {
+    (void)unused;
+    int failures = 0;
+    for (const carpool_gpu_listener *each = listeners; each; each = each->next)
+        failures += each->tell(&bridge_at(CARD_BRIDGE)->world->launched[true]) != 0;
+    return failures ? fail(EIO, "the program has no code for %s", card.device->model) : 0;
 }
 
+static int tell_listeners(void) {
+    pthread_mutex_lock(&lock);
+    int status =
+        some_untold && bridge_at(CARD_BRIDGE) ? reach_visit(card.device, tell_each, NULL) : 0;
+    some_untold = status < 0 || !bridge_at(CARD_BRIDGE);
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+/* HIP registers a library's kernels only after this, so one that is loaded late is told again at
+ * the next checked launch or allocation. */
 void carpool_shmem_gpu_listen(carpool_gpu_listener *listener, int begins) {
     pthread_mutex_lock(&lock);
     carpool_gpu_listener **link = &listeners;
     while (*link && *link != listener)
         link = &(*link)->next;
     *link = begins ? listener : listener->next;
-    if (begins && bridge_at(CARD_BRIDGE) && listener->tell(default_context()))
-        die("loading a library", "cannot tell its kernels where OpenSHMEM is");
+    some_untold |= begins;
     pthread_mutex_unlock(&lock);
+    if (begins)
+        tell_listeners();
 }
 
 int carpool_shmem_gpu_sharers(void) {
+    if (tell_listeners() < 0)
+        die("shmemx_gpu_launch", "%s", carpool_error());
     return MAX(card.sharers, 1);
 }
 
@@ -96,8 +115,7 @@ static int connect_kernels(const char *call, double tick) {
     carpool_world draft = {.zone_start = {(uintptr_t)card_zone.address},
                            .zone_size = {card_zone.size},
                            .areas = (uintptr_t)card_zone.address,
-                           .area_stride = sizeof(carpool_area),
-                           .mixed = true};
+                           .area_stride = sizeof(carpool_area)};
     bridge made = {.card = card.device,
                    .world = (carpool_world *)(card_zone.address + AREAS_SIZE),
                    .tick = tick};
@@ -108,11 +126,9 @@ static int connect_kernels(const char *call, double tick) {
         status = reach_atomic(card.device, &(word_change){made.world, CARPOOL_FETCH, .width = 8},
                               &(uint64_t){0});
     pthread_mutex_lock(&lock);
-    for (const carpool_gpu_listener *each = listeners; each && status == 0; each = each->next)
-        if (each->tell(default_context()))
-            status = fail(EIO, "the program has no code for %s", card.device->model);
+    some_untold = true;
     pthread_mutex_unlock(&lock);
-    return status;
+    return status < 0 ? status : tell_listeners();
 }
 
 static int count_sharers(const char *call) {
@@ -175,6 +191,8 @@ static void require_card(const char *call) {
     require_world(call);
     if (!card.blocks)
         die(call, "call shmemx_gpu_init first");
+    if (tell_listeners() < 0)
+        die(call, "%s", carpool_error());
 }
 
 void *shmemx_gpu_malloc(size_t size) {

@@ -241,13 +241,15 @@ int proxy_add(bridge *bridge) {
 }
 
 /* The lock keeps the thread from calling itself idle just after a launch. */
-void proxy_count_kernels(int change) {
-    if (atomic_fetch_add_explicit(&proxy.kernels, change, memory_order_acq_rel) == 0) {
+int proxy_count_kernels(int change) {
+    int before = atomic_fetch_add_explicit(&proxy.kernels, change, memory_order_acq_rel);
+    if (before == 0) {
         pthread_mutex_lock(&proxy.lock);
         atomic_store_explicit(&proxy.is_idle, false, memory_order_relaxed);
         pthread_mutex_unlock(&proxy.lock);
         bell_ring(&proxy.bell);
     }
+    return before;
 }
 
 void proxy_await_kernels(void) {

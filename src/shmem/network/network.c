@@ -12,7 +12,7 @@
 
 #define CONNECT_TIMEOUT 60.0
 #define THREADS 2 /* a machine has many PEs, and each thread costs a connection to each peer */
-#define FDS_PER_PE (2 * (1 + THREADS))
+#define FDS_PER_PE (2UL * (1 + THREADS))
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* for connecting and opening */
 static carpool_engine *engine;

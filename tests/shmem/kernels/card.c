@@ -95,6 +95,10 @@ CASE(card, the_host_and_the_proxy_reach_a_heap_on_a_card) {
     shmem_barrier_all();
     shmem_long_iget(back, there, 1, 3, 300, right);
     CHECK(back[299] == me + 897 && shmem_long_g(there + 7, right) == me + 7);
+    shmem_barrier_all();
+    shmem_long_put(own, there, 9, right); /* from the card to a global */
+    shmem_barrier_all();
+    CHECK(own[8] == (left + size - 1) % size + 8);
     if (strcmp(device, "cuda:0") == 0) /* where the host has the ring at the card's address of it */
         use_the_ring(there, signal);
     if (getenv("ADDS")) {

@@ -51,6 +51,7 @@ __global__ void echo(long *word, long *hosts, int pe) {
 
 static long read_word(const long *word) {
     long value = -1;
+    SUCCEEDS(CARPOOL_GPU(DeviceSynchronize)()); // so that the copy cannot hold up the proxy's
     SUCCEEDS(CARPOOL_GPU(Memcpy)(&value, word, sizeof value, CARPOOL_GPU(MemcpyDeviceToHost)));
     return value;
 }

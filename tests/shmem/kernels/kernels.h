@@ -155,6 +155,18 @@ CASE_OF_KERNEL(contexts) {
         ALL(shmemx_ctx_sync_all)(ctx);
         EXPECT(words[round] == 16);
     }
+    MEET();
+    if (ITEM == 0) { /* syncs on two rings, of which the second is kept busy */
+        shmem_ctx_t own = SHMEM_CTX_INVALID;
+        shmem_ctx_quiet(own);
+        EXPECT(!shmemx_ctx_create(ctx, 0, &own));
+        for (int round = 0; round < 20; round++) {
+            for (int i = 0; i < 200; i++)
+                shmem_ctx_long_p(own, words + 9, i, me);
+            shmemx_ctx_sync_all(round % 2 ? ctx : own);
+        }
+        shmem_ctx_destroy(own);
+    }
 }
 
 /* The host adds to PE 0's first word meanwhile, and then sets the second. */

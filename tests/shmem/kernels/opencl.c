@@ -23,6 +23,15 @@ static const char small_source[] =
     "    shmem_ctx_long_p(ctx, word + 1, 1, (shmemx_ctx_my_pe(ctx) + 1) % shmemx_ctx_n_pes(ctx));\n"
     "    await(ctx, word);\n"
     "}\n"
+    "kernel void fences(shmem_ctx_t ctx, global long *word) {\n"
+    "    shmemx_ctx_long_wait_until(ctx, word, SHMEM_CMP_NE, 0);\n"
+    "    volatile global long *late = (global long *)*word;\n"
+    "    for (long i = 1; i <= 100; i++) {\n"
+    "        shmem_ctx_long_p(ctx, (global long *)late, i, shmemx_ctx_my_pe(ctx));\n"
+    "        shmem_ctx_fence(ctx);\n"
+    "        word[1] += shmem_ctx_long_g(ctx, word, shmemx_ctx_my_pe(ctx)) && *late != i;\n"
+    "    }\n"
+    "}\n"
     "kernel void errs(shmem_ctx_t ctx, global long *word) {\n"
     "    if (*word == 1) shmem_ctx_long_p(ctx, word, 1, 4 + width);\n"
     "    if (*word == 2) shmem_ctx_long_p(ctx, (global long *)4096, 1, 0);\n"
@@ -124,6 +133,16 @@ CASE(opencl, a_waiting_grid_must_be_resident) {
     shmem_long_wait_until(word + 1, SHMEM_CMP_EQ, 1);
     shmem_long_p(word, 1, right);
     CHECK(!clFinish(queue));
+}
+
+/* That memory takes the proxy, although the rest of the same PE is mapped. */
+CASE(opencl, a_fence_orders_memory_that_is_newer_than_the_kernel) {
+    static long words[2];
+    CHECK(!launch(kernel_on("fences", words), 1, 1));
+    long *late = shmem_malloc(16 << 20);
+    shmem_long_atomic_set(words, (long)(late + (1 << 20)), me);
+    CHECK(!clFinish(queue) && !words[1]);
+    shmem_free(late);
 }
 
 CASE(opencl, what_cannot_work_is_refused) {

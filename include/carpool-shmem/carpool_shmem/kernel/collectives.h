@@ -15,12 +15,15 @@ CARPOOL_INLINE CARPOOL_GLOBAL carpool_area *carpool_area_of(carpool_ctx ctx, int
                                         (carpool_word)slot * CARPOOL_WORLD(ctx)->area_stride);
 }
 
-/* Dissemination, by one item. The fence also keeps one sync's stores behind the last one's. */
+/* Dissemination, by one item. Arrivals all take the default context, whose fence keeps one sync's
+ * behind the last one's. */
 CARPOOL_APART void carpool_sync(carpool_ctx ctx, int slot, int completes) {
     CARPOOL_GLOBAL carpool_team *team = &CARPOOL_WORLD(ctx)->teams[slot];
     CARPOOL_GLOBAL carpool_area *area = carpool_area_of(ctx, slot);
     carpool_word number = carpool_change(CARPOOL_ADDRESS(area->syncs), 8, CARPOOL_DO_ADD, 1, 0) + 1;
     carpool_settle(ctx, completes);
+    ctx = &CARPOOL_WORLD(ctx)->launched[1];
+    carpool_settle(ctx, 0);
     for (int step = 0; 1 << step < team->size; step++) {
         carpool_word word = CARPOOL_ADDRESS(area->arrivals[step]);
         carpool_order(0);

@@ -8,16 +8,20 @@ static __global__ void carpool_stream_kernel(Arguments... arguments) {
     Call::run(arguments...);
 }
 
+/* 'carpool run' starts the PEs' cooperative launches together, so only collectives are. */
 template <typename Call, typename... Arguments>
-static shmemx_gpu_error_t carpool_on_stream(shmemx_gpu_stream_t stream, Arguments... arguments) {
+static shmemx_gpu_error_t carpool_on_stream(bool is_collective, shmemx_gpu_stream_t stream,
+                                            Arguments... arguments) {
     void *addresses[] = {&arguments..., nullptr};
-    return CARPOOL_GPU(LaunchCooperativeKernel)(
-        (const void *)carpool_stream_kernel<Call, Arguments...>, dim3(1), dim3(256), addresses, 0,
-        stream);
+    const void *kernel = (const void *)carpool_stream_kernel<Call, Arguments...>;
+    return is_collective
+               ? CARPOOL_GPU(LaunchCooperativeKernel)(kernel, dim3(1), dim3(256), addresses, 0,
+                                                      stream)
+               : CARPOOL_GPU(LaunchKernel)(kernel, dim3(1), dim3(256), addresses, 0, stream);
 }
 
 /* clang-format off */
-#define CARPOOL_ON_STREAM(name, parameters, arguments) \
+#define CARPOOL_ON_STREAM(name, is_collective, parameters, arguments) \
     struct carpool_call##name { \
         template <typename... Arguments> static __device__ void run(Arguments... given) { \
             shmemx##name##_block(given...); \
@@ -25,22 +29,22 @@ static shmemx_gpu_error_t carpool_on_stream(shmemx_gpu_stream_t stream, Argument
     }; \
     template <typename Call = carpool_call##name> static shmemx_gpu_error_t \
     shmemx##name##_on_stream(CARPOOL_OPEN parameters shmemx_gpu_stream_t stream) { \
-        return carpool_on_stream<Call>(stream CARPOOL_OPEN arguments); \
+        return carpool_on_stream<Call>(is_collective, stream CARPOOL_OPEN arguments); \
     }
 
 #define CARPOOL_MOVE_ON_STREAM(name, T) \
-    CARPOOL_ON_STREAM(name, (T *dest, const T *source, size_t nelems, int pe,), \
+    CARPOOL_ON_STREAM(name, false, (T *dest, const T *source, size_t nelems, int pe,), \
                       (, dest, source, nelems, pe))
 #define CARPOOL_MOVES_ON_STREAM(put, get, T) \
     CARPOOL_MOVE_ON_STREAM(put, T) CARPOOL_MOVE_ON_STREAM(get, T) \
-    CARPOOL_ON_STREAM(put##_signal, (T *dest, const T *source, size_t nelems, uint64_t *sig_addr, \
-                                     uint64_t signal, int sig_op, int pe,), \
+    CARPOOL_ON_STREAM(put##_signal, false, (T *dest, const T *source, size_t nelems, \
+                      uint64_t *sig_addr, uint64_t signal, int sig_op, int pe,), \
                       (, dest, source, nelems, sig_addr, signal, sig_op, pe))
 #define CARPOOL_TEAM_ON_STREAM(name, T) \
-    CARPOOL_ON_STREAM(name, (shmem_team_t team, T *dest, const T *source, size_t nelems,), \
+    CARPOOL_ON_STREAM(name, true, (shmem_team_t team, T *dest, const T *source, size_t nelems,), \
                       (, team, dest, source, nelems))
 #define CARPOOL_EXCHANGES_ON_STREAM(N, suffix, T) \
-    CARPOOL_ON_STREAM(N##_broadcast##suffix, \
+    CARPOOL_ON_STREAM(N##_broadcast##suffix, true, \
                       (shmem_team_t team, T *dest, const T *source, size_t nelems, int root,), \
                       (, team, dest, source, nelems, root)) \
     CARPOOL_TEAM_ON_STREAM(N##_fcollect##suffix, T) CARPOOL_TEAM_ON_STREAM(N##_alltoall##suffix, T)
@@ -52,11 +56,11 @@ static shmemx_gpu_error_t carpool_on_stream(shmemx_gpu_stream_t stream, Argument
 CARPOOL_KERNEL_TYPES(CARPOOL_TYPED_ON_STREAM)
 CARPOOL_MOVES_ON_STREAM(_putmem, _getmem, void)
 CARPOOL_EXCHANGES_ON_STREAM(, mem, void)
-CARPOOL_ON_STREAM(_signal_wait_until, (uint64_t *sig_addr, int cmp, uint64_t cmp_value,),
+CARPOOL_ON_STREAM(_signal_wait_until, false, (uint64_t *sig_addr, int cmp, uint64_t cmp_value,),
                   (, sig_addr, cmp, cmp_value))
-CARPOOL_ON_STREAM(_quiet, (), ())
-CARPOOL_ON_STREAM(_barrier_all, (), ())
-CARPOOL_ON_STREAM(_team_sync, (shmem_team_t team,), (, team))
+CARPOOL_ON_STREAM(_quiet, false, (), ())
+CARPOOL_ON_STREAM(_barrier_all, true, (), ())
+CARPOOL_ON_STREAM(_team_sync, true, (shmem_team_t team,), (, team))
 /* clang-format on */
 
 #endif

@@ -97,8 +97,10 @@ typedef struct carpool_lane {
     carpool_word ticket;
     carpool_word fenced, completed; /* all the tickets below these are */
     carpool_word freed;             /* as last read from the ring */
+    carpool_word
+        mixed; /* it has served a PE that is also reached directly, so fences must complete */
     carpool_word ring;
-    carpool_word apart[3];
+    carpool_word apart[2];
 } carpool_lane;
 
 typedef struct carpool_context {
@@ -134,7 +136,7 @@ typedef struct carpool_world {
     carpool_word areas, area_stride;
     carpool_word failed; /* a word of the host's, which is not 0 once the job is ending */
     int me;
-    int mixed; /* one PE may be reached both ways, so a fence has to complete */
+    int unused;
     carpool_word measuring;
     carpool_word apart[3];
     carpool_word taken; /* a bit for each of the pool's contexts */

@@ -17,8 +17,7 @@ CARPOOL_INLINE int carpool_zone_of(carpool_ctx ctx, carpool_word address, carpoo
     CARPOOL_GLOBAL carpool_world *world = CARPOOL_WORLD(ctx);
     int zone = 0;
     for (; zone < CARPOOL_ZONES; zone++) {
-        carpool_word offset = address - world->zone_start[zone];
-        carpool_word extent = carpool_load(CARPOOL_ADDRESS(world->zone_size[zone]), 8, 0);
+        carpool_word offset = address - world->zone_start[zone], extent = world->zone_size[zone];
         if (offset < extent && size <= extent - offset)
             break;
     }
@@ -191,7 +190,7 @@ CARPOOL_INLINE void carpool_put_signal(carpool_ctx ctx, int crew, carpool_word d
 
 CARPOOL_INLINE void carpool_complete(carpool_ctx ctx, int crew, int completes) {
     carpool_meet(crew);
-    if (carpool_rank(crew) == 0) {
+    if (ctx && carpool_rank(crew) == 0) {
         carpool_count(ctx, completes ? CARPOOL_QUIETS : CARPOOL_FENCES, 1);
         carpool_settle(ctx, completes);
     }

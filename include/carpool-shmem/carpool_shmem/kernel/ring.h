@@ -111,6 +111,12 @@ CARPOOL_APART carpool_word carpool_post_words(carpool_ctx ctx, carpool_word what
 
 /* Gives the reply, if the request wants one. */
 CARPOOL_INLINE carpool_word carpool_post(carpool_ctx ctx, carpool_slot request) {
+    if (request.kind <= CARPOOL_ASK_ATOMIC) {
+        CARPOOL_GLOBAL carpool_window *window =
+            CARPOOL_AT(carpool_window, CARPOOL_WORLD(ctx)->windows) + request.pe;
+        if (window->data[0] | window->words[0])
+            carpool_store(CARPOOL_ADDRESS(CARPOOL_LANE(ctx)->mixed), 8, 1, 0);
+    }
     carpool_word what = request.kind | request.flags << 8 | request.operation << 16 |
                         request.width << 24 | (carpool_word)(unsigned)request.pe << 32;
     return carpool_post_words(ctx, what, request.remote, request.own, request.size, request.signal,
@@ -138,7 +144,7 @@ CARPOOL_INLINE void carpool_settle(carpool_ctx ctx, int completes) {
     carpool_word since = carpool_start_timing(ctx);
     carpool_order(completes);
     carpool_charge(ctx, CARPOOL_FENCING_TIME, since);
-    completes |= CARPOOL_WORLD(ctx)->mixed;
+    completes |= carpool_load(CARPOOL_ADDRESS(lane->mixed), 8, 0) != 0;
     carpool_word mark =
         completes ? CARPOOL_ADDRESS(lane->completed) : CARPOOL_ADDRESS(lane->fenced);
     if (carpool_load(CARPOOL_ADDRESS(lane->ticket), 8, 0) != carpool_load(mark, 8, 1))
