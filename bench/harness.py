@@ -21,6 +21,7 @@ class Result:
     samples: Samples
     targets: dict[str, float]  # how many times as fast as that contender Carpool must be
     size: int = 0  # bytes moved, for a rate
+    paired: bool = False  # compare within each round, since the machine changes between them
 
     def seconds(self, name: str) -> float:
         return statistics.median(wall for wall, _ in self.samples[name])
@@ -29,6 +30,9 @@ class Result:
         return statistics.median(cpu for _, cpu in self.samples[name])
 
     def speedup(self, name: str) -> float:
+        if self.paired:
+            rounds = zip(self.samples[name], self.samples[OURS], strict=True)
+            return statistics.median(theirs / ours for (theirs, _), (ours, _) in rounds)
         return self.seconds(name) / self.seconds(OURS)
 
 

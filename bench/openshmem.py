@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -43,33 +43,32 @@ def program(name: str) -> Path:
     return path
 
 
-def run(name: str, pes: int, works: Sequence[str], *prefix: str) -> list[float]:
+def run(name: str, pes: int, work: str | None, *prefix: str) -> float:
     launcher = [TOOLS / "carpool-oshrun"] if name == OURS else MPIRUN
-    command = [*prefix, *launcher, "-np", str(pes), program(name), *works]
-    return [float(word) for word in subprocess.check_output(command, timeout=300).split()]
+    command = [*prefix, *launcher, "-np", str(pes), program(name), *filter(None, [work])]
+    return float(subprocess.check_output(command, timeout=300))
 
 
-def compare(pes: int, works: Sequence[str], *prefix: str) -> list[Samples]:
-    """With no works, the time to start and end."""
-    samples: list[Samples] = [defaultdict(list) for _ in works or [None]]
-    for _ in range(ROUNDS):
+def compare(pes: int, work: str | None, *prefix: str) -> Samples:
+    """With no work, the time to start and end."""
+    samples: Samples = defaultdict(list)
+    for _ in range(3 * ROUNDS if work == "latency" and not prefix else ROUNDS):
         for name in OURS, THEIRS:
-            for each, seconds in zip(samples, run(name, pes, works, *prefix), strict=True):
-                each[name].append((seconds, math.nan))
+            samples[name].append((run(name, pes, work, *prefix), math.nan))
     return samples
 
 
 def launch_time(pes: int) -> float:
     start = time.perf_counter()
-    run(OURS, pes, [])
+    run(OURS, pes, None)
     return time.perf_counter() - start
 
 
 def shmem() -> Iterator[Result | Footprint]:
-    for (what, target), samples in zip(WORKS.values(), compare(2, list(WORKS)), strict=True):
-        yield Result(what, samples, {THEIRS: round(target, 2)})
-    yield Result("Barrier of 8 PEs", compare(8, ["barrier"])[0], {THEIRS: 0.91})
-    yield Result("Initialize, allocate and finalize", compare(2, [])[0], {THEIRS: 10})
+    for work, (what, target) in WORKS.items():
+        yield Result(what, compare(2, work), {THEIRS: round(target, 2)}, paired=True)
+    yield Result("Barrier of 8 PEs", compare(8, "barrier"), {THEIRS: 0.91})
+    yield Result("Initialize, allocate and finalize", compare(2, None), {THEIRS: 10})
     times = [[launch_time(pes) for pes in (8, 64)] for _ in range(ROUNDS)]
     few, many = (statistics.median(each) for each in zip(*times, strict=True))
     what = f"A whole job of 64 PEs takes {many * 1e3:.0f} ms; for each PE"
@@ -80,5 +79,6 @@ def shmem_tcp() -> Iterator[Result]:
     """Both over the loopback."""
     works = ["latency", "rate", "get", "add", "big_put", "barrier", "sum", "big_sum"]
     tcp = ["env", "CARPOOL_TRANSPORT=tcp", "UCX_TLS=tcp,self", "UCX_NET_DEVICES=lo"]
-    for work, samples in zip(works, compare(2, works, *tcp, "OMPI_MCA_btl=tcp,self"), strict=True):
-        yield Result(f"TCP: {WORKS[work][0]}", samples, {})
+    for work in works:
+        samples = compare(2, work, *tcp, "OMPI_MCA_btl=tcp,self")
+        yield Result(f"TCP: {WORKS[work][0]}", samples, {}, paired=True)

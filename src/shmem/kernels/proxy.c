@@ -9,7 +9,8 @@
 
 #define BATCH 128
 #define STREAM 8 /* requests without a reply or a pause */
-#define HEAD_START (3 * MICROSECOND)
+#define LEAD 64
+#define HEAD_START (6 * MICROSECOND)
 
 static struct {
     pthread_mutex_t lock;     /* whoever has it serves */
@@ -19,7 +20,6 @@ static struct {
     shmem_ctx_t ctx;
     carpool_slot *owed[BRIDGES * RINGS * BATCH]; /* replies that wait for the network */
     size_t owed_count;
-    unsigned unanswered; /* requests in a row that wanted no reply */
 
     pthread_t thread;
     _Atomic bool runs;     /* release and acquire */
@@ -39,11 +39,8 @@ static void move(const bridge *bridge, carpool_slot *slot) {
         .put = put, .place = bridge->card && !by_value ? LOCAL_ON_CARD : LOCAL_ON_HOST};
     word_change signal = {as_pointer(slot->signal), slot->operation, sizeof(uint64_t),
                           .value = slot->signal_value};
-    char *there = bridge->card ? NULL : locate_quickly(what.remote, what.block, slot->pe);
     if (slot->signal)
         move_with_signal(call, proxy.ctx, &what, &signal, slot->pe, false);
-    else if (there)
-        copy_once(put ? there : local, put ? local : there, what.block);
     else
         move_blocks(call, proxy.ctx, &what, slot->pe, false);
 }
@@ -90,6 +87,17 @@ static void execute(const bridge *bridge, carpool_slot *slot) {
     }
 }
 
+/* The commonest request. */
+static bool put_word_quickly(const carpool_slot *slot) {
+    if (slot->kind != CARPOOL_ASK_PUT || slot->flags != CARPOOL_BY_VALUE || slot->signal ||
+        slot->size != sizeof(uint64_t) || slot->remote % sizeof(uint64_t))
+        return false;
+    uint64_t *there = (uint64_t *)locate_quickly(as_pointer(slot->remote), sizeof *there, slot->pe);
+    if (there)
+        __atomic_store_n(there, slot->own, __ATOMIC_RELEASE);
+    return there;
+}
+
 static bool is_posted(const carpool_slot *ring, uint64_t ticket) {
     return __atomic_load_n(&ring[ticket % CARPOOL_RING_SLOTS].sequence, __ATOMIC_ACQUIRE) ==
            ticket + 1;
@@ -111,21 +119,34 @@ static void free_slots(carpool_ring *ring, struct cursor *cursor) {
     __atomic_store_n(&ring->freed, cursor->freed, __ATOMIC_RELEASE);
 }
 
+/* Reading close behind a kernel that posts a stream takes each cache line away as it is being
+ * filled.
+ */
+static void let_kernel_get_ahead(const carpool_ring *ring, uint64_t served) {
+    for (instant until = clock_now() + HEAD_START;
+         !is_posted(ring->slots, served + BATCH + LEAD) && clock_now() < until;)
+        continue;
+}
+
 static unsigned serve_ring(bridge *bridge, int index) {
     carpool_ring *ring = &bridge->memory->rings[index];
     struct cursor *cursor = &bridge->cursors[index];
     unsigned count = 0;
+    if (cursor->unanswered >= STREAM && !bridge->card)
+        let_kernel_get_ahead(ring, cursor->served);
     for (; count < BATCH && is_posted(ring->slots, cursor->served); count++) {
         carpool_slot *slot = &ring->slots[cursor->served++ % CARPOOL_RING_SLOTS];
-        execute(bridge, slot);
         bool replies = slot->flags & CARPOOL_WANTS_REPLY;
-        proxy.unanswered = replies ? 0 : proxy.unanswered + 1;
+        if (!put_word_quickly(slot))
+            execute(bridge, slot);
+        cursor->unanswered = replies ? 0 : cursor->unanswered + 1;
         if (replies && world.networked &&
             (slot->kind == CARPOOL_ASK_QUIET || !is_neighbour(slot->pe) || bridge->card))
             proxy.owed[proxy.owed_count++] = slot;
         else if (replies)
             answer(slot);
     }
+    cursor->unanswered = count ? cursor->unanswered : 0;
     if (cursor->served - cursor->freed >= BATCH)
         free_slots(ring, cursor);
     return count;
@@ -186,12 +207,6 @@ static bool has_work_coming(void) {
            atomic_load_explicit(&proxy.has_card, memory_order_relaxed);
 }
 
-/* Polling the very slot that a kernel is about to fill takes its cache line away each time. */
-static void let_kernel_get_ahead(void) {
-    for (instant until = clock_now() + HEAD_START; clock_now() < until;)
-        continue;
-}
-
 static void *run(void *unused) {
     uint32_t rung = 0;
     for (patience patience = {0}; atomic_load_explicit(&proxy.runs, memory_order_acquire);) {
@@ -203,11 +218,7 @@ static void *run(void *unused) {
             context_quiet("a kernel's put", proxy.ctx);
             atomic_store_explicit(&proxy.is_idle, true, memory_order_release);
         }
-        bool trails = worked && worked < BATCH && proxy.unanswered >= STREAM;
-        proxy.unanswered *= worked != 0;
         pthread_mutex_unlock(&proxy.lock);
-        if (trails)
-            let_kernel_get_ahead();
         while (atomic_load_explicit(&proxy.helpers, memory_order_relaxed))
             sched_yield();
         if (worked || seen != rung)
