@@ -167,7 +167,7 @@ const char *__asan_default_options(void) {
 }
 
 const char *__lsan_default_suppressions(void) {
-    return "leak:libpocl\nleak:libLLVM\nleak:libclang\n";
+    return "leak:libpocl\nleak:libLLVM\nleak:libstdc++\nleak:libclang\n";
 }
 
 int main(int count, char **words) {

@@ -128,7 +128,9 @@ CASE(rma, a_fence_or_a_signal_follows_puts_of_every_size) {
         EACH(i, count)
             own[i] = round;
         if (round % 2) {
+            own[count - 1] = 0;
             shmem_int_put_nbi(data, own, count, right);
+            shmem_fence();
             EACH(i, 20)
                 shmem_int_p(data + count - 1, -round, right);
             shmem_fence();
@@ -139,7 +141,7 @@ CASE(rma, a_fence_or_a_signal_follows_puts_of_every_size) {
             shmem_int_put_signal_nbi(data, own, count, &ready, 1, SHMEM_SIGNAL_ADD, right);
         }
         CHECK(shmem_signal_wait_until(&ready, SHMEM_CMP_GE, round) == (uint64_t)round);
-        CHECK(data[count - 1] == round && data[count / 2] == round);
+        CHECK(data[count - 1] == round && data[0] == round);
         shmem_signal_add(SHMEM_CTX_DEFAULT, &taken, 1, left);
         shmem_signal_wait_until(&taken, SHMEM_CMP_EQ, round);
         shmem_pe_quiet(&right, 1);
