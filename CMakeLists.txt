@@ -18,12 +18,13 @@ find_package(Threads REQUIRED)
 find_package(PkgConfig)
 if(PkgConfig_FOUND)
   pkg_check_modules(sodium IMPORTED_TARGET libsodium)
-  pkg_check_modules(event IMPORTED_TARGET libevent_core)
+  pkg_check_modules(event IMPORTED_TARGET libevent_core libevent_extra)
+  pkg_check_modules(curses IMPORTED_TARGET ncursesw)
   pkg_check_modules(jansson IMPORTED_TARGET jansson)
 endif()
-if(NOT (sodium_FOUND AND event_FOUND AND jansson_FOUND))
-  message(FATAL_ERROR "Carpool needs pkg-config, libsodium, libevent and Jansson. On Debian:\n"
-                      "  apt-get install pkg-config libsodium-dev libevent-dev libjansson-dev")
+if(NOT (sodium_FOUND AND event_FOUND AND jansson_FOUND AND curses_FOUND))
+  message(FATAL_ERROR "Carpool needs pkg-config, libsodium, libevent, Jansson and ncursesw. On Debian:\n"
+    "  apt-get install pkg-config libsodium-dev libevent-dev libjansson-dev libncurses-dev")
 endif()
 
 set(CMAKE_C_STANDARD 11)
@@ -102,7 +103,8 @@ add_subdirectory(src/shmem)
 folder_sources(sources src/cli src/daemon)
 add_executable(carpool_command ${sources})
 target_compile_definitions(carpool_command PRIVATE CARPOOL_LIBRARIES_FROM_COMMAND="${lib_from_bin}")
-target_link_libraries(carpool_command PRIVATE carpool_loader PkgConfig::event PkgConfig::sodium)
+target_link_libraries(carpool_command PRIVATE carpool_loader PkgConfig::event PkgConfig::sodium
+                      PkgConfig::curses)
 set_target_properties(carpool_command PROPERTIES
                       OUTPUT_NAME carpool INSTALL_RPATH $ORIGIN/${lib_from_bin})
 

@@ -48,7 +48,8 @@ need_many_python_packages() {
 # Builds this checkout into the virtual environment, with the Python packages that pip is given.
 need_carpool() {
     need_packages build-essential ca-certificates cmake libevent-dev libjansson-dev libsodium-dev \
-        liblz4-dev libzstd-dev opencl-c-headers ninja-build pkg-config python3-dev python3-venv
+        liblz4-dev libncurses-dev libzstd-dev opencl-c-headers ninja-build pkg-config python3-dev \
+        python3-venv
     say "Installing Python packages"
     need_many_python_packages 'scikit-build-core>=0.10' "$@"
     say "Building Carpool"

@@ -20,19 +20,22 @@ typedef struct arguments {
     int word_count;
     bool json, all, replace, force, detach, reserve, quick, swap;
     const char *device, *mode, *idle_exit, *priority, *timeout, *listen;
-    const char *name, *share, *max_share, *preempt;
-    repeated pools, quotas, memories, models;
+    const char *name, *share, *max_share, *preempt, *metrics;
+    repeated pools, quotas, memories, models, sockets;
 } arguments;
 
 int command_devices(const arguments *arguments);
 int command_ls(const arguments *arguments);
 int command_ps(const arguments *arguments);
+int command_top(const arguments *arguments);
+int command_doctor(const arguments *arguments);
 int command_load(const arguments *arguments);
 int command_rm(const arguments *arguments);
 int command_export(const arguments *arguments);
 int command_pull(const arguments *arguments);
 int command_bench(const arguments *arguments);
 int command_daemon(const arguments *arguments);
+int command_restart(const arguments *arguments);
 int command_stop(const arguments *arguments);
 int command_run(const arguments *arguments);
 int command_set(const arguments *arguments);

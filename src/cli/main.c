@@ -43,6 +43,8 @@ static const struct option options[] = {
     {"max-share", required_argument, NULL, 'x'},
     {"swap", no_argument, NULL, 'w'},
     {"preempt", required_argument, NULL, 'e'},
+    {"socket", required_argument, NULL, 'S'},
+    {"metrics", required_argument, NULL, 'c'},
     {0},
 };
 
@@ -72,6 +74,9 @@ static const subcommand subcommands[] = {
     {"pull", command_pull, "drm", 2, 2, "ADDRESS NAME [--device D] [--replace] [--mode OCTAL]",
      "copy an exported segment into this machine's pool", SEGMENT_OPTIONS},
     {"ps", command_ps, "j", 0, 0, "[--json]", "list the processes that use the daemon", ""},
+    {"top", command_top, "", 0, 0, "", "watch each device's memory and time, by job", ""},
+    {"doctor", command_doctor, "j", 0, 0, "[--json]",
+     "check the daemon's books, and say what slows this machine down", ""},
     {"run", command_run, "nPsxMwe", 1, INT_MAX, "[OPTIONS] [--] COMMAND...",
      "run an unmodified CUDA or OpenCL program as a job",
      "  --name JOB               runs with one name are one job (default: the program's, "
@@ -100,13 +105,16 @@ static const subcommand subcommands[] = {
      "  --device D   for load, alloc, sleep and switch (default: host)\n"
      "  --model M    twice, for switch: a folder or a name on Hugging Face (default: two "
      "GPT-2s)\n"},
-    {"daemon", command_daemon, "piDRq", 0, 0,
-     "[--pool DEVICE=SIZE]... [--reserve] [--quota RULE]... [--idle-exit SECONDS]",
-     "run the daemon in the foreground",
+    {"daemon", command_daemon, "piDRqSc", 0, 0, "[OPTIONS]", "run the daemon in the foreground",
      "  --pool DEVICE=SIZE    such as host=16G or cuda:0=50% (default: 90% of what is free)\n"
      "  --reserve             take the cards' pools now, and the host's if it is given a size\n"
      "  --quota RULE          [USER@][DEVICE=]SIZE: what that user, or each, may take\n"
+     "  --socket RULE         PATH[,max-priority=P][,memory=[DEVICE=]SIZE]...: a further socket,\n"
+     "                        whose tenants share these limits and administer nothing\n"
+     "  --metrics ADDRESS     serve /metrics for Prometheus, such as on 127.0.0.1:9478\n"
      "  --idle-exit SECONDS   exit after holding nothing for this long (default: never)\n"},
+    {"restart", command_restart, "", 0, 0, "",
+     "replace the daemon with the installed version; nothing is lost", ""},
     {"stop", command_stop, "f", 0, 0, "[--force]", "stop the daemon",
      "  --force        even though segments exist; their names are lost\n"},
 };
@@ -144,11 +152,13 @@ static int store(arguments *arguments, int letter) {
     arguments->share = letter == 's' ? optarg : arguments->share;
     arguments->max_share = letter == 'x' ? optarg : arguments->max_share;
     arguments->preempt = letter == 'e' ? optarg : arguments->preempt;
+    arguments->metrics = letter == 'c' ? optarg : arguments->metrics;
     arguments->swap |= letter == 'w';
     repeated *list = letter == 'p'   ? &arguments->pools
                      : letter == 'q' ? &arguments->quotas
                      : letter == 'M' ? &arguments->memories
                      : letter == 'o' ? &arguments->models
+                     : letter == 'S' ? &arguments->sockets
                                      : NULL;
     if (list && list->count == MAX_REPEATS)
         return fail(EINVAL, "an option is given more than %d times", MAX_REPEATS);

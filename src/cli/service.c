@@ -56,6 +56,7 @@ static int detach(void) {
 int command_daemon(const arguments *arguments) {
     daemon_options options = {.idle_exit = arguments->detach ? DETACHED_IDLE_EXIT : -1,
                               .reserve = arguments->reserve,
+                              .metrics = arguments->metrics,
                               .yield = arguments->detach,
                               .ready = arguments->detach ? close_standard_error : announce};
     int status = arguments->idle_exit ? parse_seconds(arguments->idle_exit, &options.idle_exit) : 0;
@@ -73,4 +74,9 @@ int command_stop(const arguments *arguments) {
         return status;
     puts("no daemon is running");
     return 0;
+}
+
+int command_restart(const arguments *arguments) {
+    (void)arguments;
+    return fail(ENOTSUP, "not written yet");
 }

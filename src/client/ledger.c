@@ -1,12 +1,12 @@
-/* Asking the daemon about itself: its listings, and to stop. */
+/* The daemon's listings. */
 #include "base/error.h"
 #include "base/file.h"
 #include "base/fork.h"
 #include "base/text.h"
 #include "client/segment.h"
 #include "protocol/board.h"
+#include "protocol/listings.h"
 
-#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -133,15 +133,5 @@ int carpool_segment_list(bool all_namespaces, int (*visit)(const carpool_segment
         status = visit(&info, context);
     }
     free(listing.bytes);
-    return status;
-}
-
-int carpool_private_stop_daemon(bool force) {
-    call call = {.request = {.operation = DAEMON_STOP, .flags = force ? FLAG_ALL : 0},
-                 .starts_none = true};
-    int status = connection_call(&call, 0);
-    if (status == 0 && wait_for_fd(call.reply_fds.fds[0], POLLIN, clock_now() + 60 * SECOND) < 0)
-        status = fail(ETIMEDOUT, "the daemon agreed to stop, but is still running");
-    fd_list_close(&call.reply_fds);
     return status;
 }

@@ -8,6 +8,7 @@
 #include "client/exposure.h"
 #include "client/saving.h"
 #include "device/host.h"
+#include "protocol/listings.h"
 
 #include <string.h>
 

@@ -15,6 +15,7 @@ typedef struct size_rule {
 typedef struct daemon_options {
     size_rule pools[MAX_DEVICES], quotas[MAX_DEVICES];
     size_t pool_count, quota_count;
+    const char *metrics; /* the address for /metrics, or NULL */
     bool reserve;
     double idle_exit; /* seconds of holding nothing after which to exit; negative: never */
     bool yield;       /* if another daemon has the socket, succeed instead of failing */

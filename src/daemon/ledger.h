@@ -6,7 +6,7 @@
 #include "base/util.h"
 #include "base/wait.h"
 #include "daemon/survey.h"
-#include "protocol/daemon_protocol.h"
+#include "protocol/listings.h"
 
 #define LARGEST_EXTENT ((uint64_t)1 << 50) /* beyond any pool */
 

@@ -3,6 +3,7 @@
 #include "base/fork.h"
 #include "base/settings.h"
 #include "base/text.h"
+#include "daemon/metrics.h"
 #include "daemon/scheduler.h"
 
 #include <event2/event.h>
@@ -34,6 +35,7 @@ typedef struct server {
     struct event_base *base;
     struct event *events[SERVER_EVENTS];
     struct event *surveying;
+    metrics *metrics;
     LIST_HEAD(, client) clients;
 } server;
 
@@ -259,7 +261,7 @@ static int set_up_events(server *server) {
             return fail(ENOMEM, "cannot watch for events");
     }
     review_idleness(server);
-    return 0;
+    return metrics_start(&server->state, base, &server->metrics);
 }
 
 static void tear_down(server *server) {
@@ -271,6 +273,7 @@ static void tear_down(server *server) {
         client_destroy(each);
     if (server->surveying)
         event_free(server->surveying);
+    metrics_stop(server->metrics);
     state_clear(&server->state);
     for (int i = 0; i < SERVER_EVENTS; i++)
         if (server->events[i])

@@ -30,6 +30,7 @@ typedef struct job {
 typedef struct state {
     const daemon_options *options;
     uint64_t incarnation;
+    uint64_t restarts; /* how many incarnations have handed their state on to this one */
     ledger ledger;
     names names;
     TAILQ_HEAD(, tenant) tenants;

@@ -1,0 +1,12 @@
+/* /metrics, for Prometheus. */
+#pragma once
+
+#include "daemon/tenant.h"
+
+struct event_base;
+typedef struct metrics metrics;
+
+/* Listens on the address in the options. With none, it gives NULL. */
+int metrics_start(state *state, struct event_base *base, metrics **started);
+/* Does nothing to NULL. */
+void metrics_stop(metrics *metrics);
