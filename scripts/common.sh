@@ -45,14 +45,54 @@ need_many_python_packages() {
         need_python_packages "$@"
 }
 
-# Builds this checkout into the virtual environment, with the Python packages that pip is given.
-need_carpool() {
+# What any build needs, and the Debian packages that are named.
+need_build_packages() {
     need_packages build-essential ca-certificates cmake libevent-dev libjansson-dev libsodium-dev \
         liblz4-dev libncurses-dev libzstd-dev opencl-c-headers ninja-build pkg-config python3-dev \
-        python3-venv
+        python3-venv "$@"
+}
+
+# Builds this checkout into the virtual environment, with the Python packages that pip is given.
+need_carpool() {
+    need_build_packages
     say "Installing Python packages"
     need_many_python_packages 'scikit-build-core>=0.10' "$@"
     say "Building Carpool"
     need_python_packages --no-build-isolation --no-deps --force-reinstall \
         --config-settings "build-dir=$root/build/wheel" "$root"
 }
+
+debian_release() {
+    sed -n 's/^VERSION_CODENAME=//p' /etc/os-release
+}
+
+# The Debian archives that this machine uses, as lines of "URI SUITE".
+debian_archives() {
+    # shellcheck disable=SC2016
+    apt-get indextargets --no-release-info --format '$(REPO_URI) $(RELEASE)' 'Created-By: Packages' |
+        grep -E " $(debian_release)(-security)?\$" | sort -u
+}
+
+# download_debian deb|deb-src ARCHITECTURE FOLDER PACKAGE...: fetches binary packages, or unpacks
+# source ones, into a folder. It has lists of its own, so the machine's apt is left as it was.
+download_debian() (
+    local kind=$1 architecture=$2 folder=$3 verb=download
+    [[ $kind == deb ]] || verb=source
+    mkdir -p "$folder/apt/lists/partial"
+    cd "$folder" || exit
+    debian_archives |
+        sed "s|.*|$kind [signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] & main|" >apt/sources.list
+    local apt=(apt-get -qq -o "Dir::Etc::SourceList=$PWD/apt/sources.list" -o Dir::Etc::SourceParts=-
+        -o "Dir::State=$PWD/apt" -o Dir::State::status=/dev/null -o "Dir::Cache=$PWD/apt"
+        -o "APT::Architecture=$architecture" -o "APT::Architectures=$architecture"
+        -o Acquire::Languages=none -o Acquire::GzipIndexes=false -o APT::Sandbox::User=root)
+    "${apt[@]}" update || exit
+    if ! "${apt[@]}" "$verb" "${@:4}" >/dev/null 2>&1; then
+        for package in "${@:4}"; do
+            "${apt[@]}" "$verb" "$package" >/dev/null 2>&1 && continue
+            say "The archive lacks the newest $package. Taking the last point release's, with older fixes."
+            "${apt[@]}" "$verb" "$package/$(debian_release)" >/dev/null || exit
+        done
+    fi
+    rm -r apt
+)
