@@ -29,6 +29,10 @@ set_property(SOURCE collectives/operations.c PROPERTY COMPILE_OPTIONS -fwrapv)
 if(CMAKE_BUILD_TYPE MATCHES ^Rel AND NOT CARPOOL_DEVELOPER)
   set_property(SOURCE collectives/operations.c APPEND PROPERTY COMPILE_OPTIONS -O3)
 endif()
+if(CARPOOL_SANITIZE) # thousands of one-line routines, which take longer to optimise than to test
+  set_property(SOURCE atomics.c rma.c waits.c collectives/routines.c APPEND PROPERTY COMPILE_OPTIONS -O0)
+  target_compile_options(carpool_shmem PRIVATE $<$<C_COMPILER_ID:Clang>:-fno-sanitize=fuzzer-no-link>)
+endif()
 if(CARPOOL_SANITIZE MATCHES thread) # its fences are for other processes, which TSan does not see
   target_compile_options(carpool_shmem PRIVATE $<$<C_COMPILER_ID:GNU>:-Wno-tsan>)
 endif()

@@ -41,11 +41,12 @@ def plan(folder, rehearse, bundle):
     drivers = ["--doubles", bundle / "doubles"] if rehearse else ["--real"]
     pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-p", "pytest_timeout"]
     pytest += ["-v", "-ra", "--no-header", "--tb=short", "--timeout=60", "--kind=cuda", *drivers]
+    bench = [*CARPOOL, "bench", *["--quick"] * rehearse]
     models = ["--model", folder / "6", "--model", folder / "12"]
     return {
         "machine": (20, [[sys.executable, "-c", MACHINE], [*CARPOOL, "devices"]]),
         "questions": (30, [[sys.executable, ROOT / "tests/gpu/questions.py"]]),
-        "bench": (40, [[*CARPOOL, "bench", "alloc", "sleep", "load", "--device", "cuda:0"]]),
+        "bench": (40, [[*bench, "alloc", "sleep", "load", "--device", "cuda:0"]]),
         "pytorch": (70, [[*pytest, "tests/python/test_torch_groups.py"]]),
         "conformance": (95, [[*pytest, "tests/python/test_conformance.py"]]),
         "transfers": (

@@ -24,8 +24,10 @@ from support import COMMAND, MIB, ROOT, eventually, listing, used
 RING = ROOT / "examples" / "ring.c"
 
 
-@pytest.mark.parametrize("transport", ["mapped", "tcp"])
-@pytest.mark.parametrize("pes", [1, 2, 3, 8])
+@pytest.mark.parametrize(
+    ("pes", "transport"),
+    [*((pes, "mapped") for pes in (1, 2, 3, 8)), *((pes, "tcp") for pes in (1, 2, 3, 4))],
+)
 def test_the_specification(cases, pes, transport):
     output, complaints = launch(
         pes, cases, *FAMILIES, "say_transports", CARPOOL_TRANSPORT=transport

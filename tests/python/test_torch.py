@@ -15,10 +15,10 @@ import torch, transformers, warnings
 torch.set_grad_enabled(False)
 warnings.filterwarnings("error", module="carpool")
 builds = []
-def build():
-    builds.append(1)
-    return transformers.AutoModelForCausalLM.from_pretrained(path)
-model = carpool.torch.share("model", build)
+def build(name):
+    builds.append(name)
+    return transformers.AutoModelForCausalLM.from_pretrained(paths[name])
+models = {name: carpool.torch.share(name, lambda: build(name)) for name in paths}
 """
 PROMPT = [[1, 5, 9, 2, 7]]
 GENERATE = f"model.generate(torch.tensor({PROMPT}), max_new_tokens=6, do_sample=False).tolist()"
@@ -32,40 +32,40 @@ def save_tiny(folder, kind, **options):
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 
 
-@pytest.mark.parametrize("kind", ["distilgpt2", "mixtral"])
-def test_workers_share_a_model_and_a_killed_one_needs_no_checkpoint(
-    spawn, tmp_path, distilgpt2, kind
-):
-    path = tmp_path / "model"
-    if kind == "mixtral":
-        save_tiny(path, "mixtral", num_local_experts=4, tie_word_embeddings=True)
-    else:
-        path.symlink_to(distilgpt2)
-    model = transformers.AutoModelForCausalLM.from_pretrained(path)
-    expected = eval(GENERATE)
+def test_workers_share_models_and_a_killed_one_needs_no_checkpoint(spawn, tmp_path, distilgpt2):
+    paths = {name: tmp_path / name for name in ("distilgpt2", "mixtral")}
+    paths["distilgpt2"].symlink_to(distilgpt2)
+    save_tiny(paths["mixtral"], "mixtral", num_local_experts=4, tie_word_embeddings=True)
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    models = {name: load(path) for name, path in paths.items()}
     workers = [spawn(), spawn()]
     for worker in workers:
-        worker.begin(WORKER, path=path)
+        worker.begin(WORKER, paths=paths)
     for worker in workers:
         worker.finish()
-    assert sum(worker("len(builds)") for worker in workers) == 1
+    assert sorted(workers[0]("builds") + workers[1]("builds")) == list(paths)
 
     workers[0].kill()
-    path.unlink() if path.is_symlink() else shutil.rmtree(path)
+    paths["distilgpt2"].unlink()
+    shutil.rmtree(paths["mixtral"])
     workers[0] = spawn()
-    workers[0](WORKER, path=path)
-    for worker in workers:
-        assert worker(GENERATE) == expected
-        assert worker("carpool.torch.private_bytes(model)") == 0
-        assert worker("model.lm_head.weight is model.get_input_embeddings().weight")
-        states = worker(
-            f"len(model(torch.tensor({PROMPT}), output_hidden_states=True).hidden_states)"
-        )
-        assert states == model.config.num_hidden_layers + 1
-    size = sum(each.nbytes for each in [*model.parameters(), *model.buffers()])
+    workers[0](WORKER, paths=paths)
+    size = 0
+    for name, model in models.items():
+        expected = eval(GENERATE)
+        for worker in workers:
+            worker(f"model = models[{name!r}]")
+            assert worker(GENERATE) == expected
+            assert worker("carpool.torch.private_bytes(model)") == 0
+            assert worker("model.lm_head.weight is model.get_input_embeddings().weight")
+            states = worker(
+                f"len(model(torch.tensor({PROMPT}), output_hidden_states=True).hidden_states)"
+            )
+            assert states == model.config.num_hidden_layers + 1
+        size += sum(each.nbytes for each in [*model.parameters(), *model.buffers()])
+        stored = carpool.open(name).tensors()
+        assert stored.keys() >= {*dict(model.named_buffers()), *model.state_dict()}
     assert size < used() < size + MIB
-    stored = carpool.open("model").tensors()
-    assert stored.keys() >= {*dict(model.named_buffers()), *model.state_dict()}
 
 
 class Odd(torch.nn.Module):

@@ -15,6 +15,9 @@ from pairs import SIZE, Pair
 from support import ROOT, needs_root
 
 CURRENT = Path(importlib.util.find_spec("libucx").origin).parent / "lib"
+# Tests of the engine's own books and messages, in which UCX's version has no part.
+ABOVE_UCX = ["notification", "metadata", "registered", "refused", "ctrl_c", "old_value", "by_id"]
+ABOVE_UCX += ["one_peer", "unequal_ranks", "does_not_signal", "in_the_sleep", "sleep_that_fails"]
 JOIN = """engine = carpool.TransferEngine(); engine.register(b'x', 'x')
 peer = engine.connect(engine.address, 'ucx')"""
 
@@ -26,7 +29,8 @@ def test_the_suite_passes_with_a_current_ucx(spawn):
     assert str(CURRENT) in Path(f"/proc/{child.pid}/maps").read_text()
     names = ("transfers", "transfer_faults", "atomics", "suspension", "network")
     files = [ROOT / "tests" / "python" / f"test_{name}.py" for name in names]
-    order = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", "ucx", *files]
+    chosen = f"ucx and not ({' or '.join(ABOVE_UCX)})"
+    order = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", chosen, *files]
     result = subprocess.run(
         order, env={**os.environ, "LD_LIBRARY_PATH": CURRENT}, capture_output=True, text=True
     )

@@ -1,7 +1,7 @@
 # The Python tests build these with the installed wrapper. Here they are for the sanitizers.
 file(GLOB sources CONFIGURE_DEPENDS *.c)
 add_executable(shmem_cases ${sources} kernels/driver.c kernels/threads.c)
-target_compile_options(shmem_cases PRIVATE -O0)
+target_compile_options(shmem_cases PRIVATE -O0 $<$<C_COMPILER_ID:Clang>:-fno-sanitize=fuzzer-no-link>)
 target_link_libraries(shmem_cases PRIVATE carpool_shmem Threads::Threads)
 add_dependencies(shmem_cases carpool-oshrun carpool_command)
 
