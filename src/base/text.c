@@ -39,6 +39,12 @@ bool text_ends_with(const char *text, const char *ending) {
     return length >= tail && strcmp(text + length - tail, ending) == 0;
 }
 
+/* Those that reorder the text around them, or end a line. */
+static bool steers_text(uint32_t point) {
+    return point == 0x61c || point == 0x200e || point == 0x200f ||
+           (point >= 0x2028 && point <= 0x202e) || (point >= 0x2066 && point <= 0x206f);
+}
+
 /* The length of the printable character at `text`, or 0. */
 static size_t printable_length(const char *text) {
     static const uint32_t smallest[] = {0, 0, 0xa0, 0x800, 0x10000};
@@ -55,7 +61,8 @@ static size_t printable_length(const char *text) {
         point = point << 6 | (bytes[i] & 0x3fU);
     }
     bool surrogate = point >= 0xd800 && point < 0xe000;
-    return point >= smallest[length] && point <= 0x10ffff && !surrogate ? length : 0;
+    bool valid = point >= smallest[length] && point <= 0x10ffff && !surrogate;
+    return valid && !steers_text(point) ? length : 0;
 }
 
 bool text_is_printable(const char *text) {

@@ -14,7 +14,8 @@ __attribute__((format(printf, 3, 4))) bool text_append(char *to, size_t capacity
 
 bool text_ends_with(const char *text, const char *ending);
 
-/* Printable means valid UTF-8 without control characters: safe in terminals and in JSON. */
+/* Printable means valid UTF-8 without control characters, among which count those that change the
+ * direction of text or separate lines: safe in terminals and in JSON. */
 bool text_is_printable(const char *text);
 void text_make_printable(char *text);
 

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <wchar.h>
 
-#define MAX_COLUMNS 16
+#define MAX_COLUMNS 20
 #define CELL_CAPACITY 272
 
 int rows_add(json_t *rows, json_t *row) {
@@ -46,13 +46,18 @@ static void format_cell(char cell[CELL_CAPACITY], const json_t *row, const colum
         text_format(cell, CELL_CAPACITY, "%.2f", json_number_value(value));
     else
         text_copy(cell, CELL_CAPACITY, json_is_true(value) ? "yes" : "no");
+    text_make_printable(cell);
 }
 
 static int width_of(const char *cell) {
     wchar_t wide[CELL_CAPACITY];
     size_t length = mbstowcs(wide, cell, CELL_CAPACITY);
-    int width = length == (size_t)-1 ? -1 : wcswidth(wide, length);
-    return width < 0 ? (int)strlen(cell) : width;
+    if (length == (size_t)-1)
+        return (int)strlen(cell);
+    int width = 0;
+    for (size_t i = 0; i < length; i++)
+        width += abs(wcwidth(wide[i])); /* one that libc does not know gives -1 */
+    return width;
 }
 
 static bool is_shown(const json_t *rows, const column *column) {
