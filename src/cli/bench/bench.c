@@ -166,5 +166,9 @@ int command_bench(const arguments *arguments) {
     for (size_t i = 0; i < COUNT_OF(suites) && status == 0; i++)
         if (is_named(arguments, suites[i].name))
             status = suites[i].run(arguments, rows);
-    return rows_print(status, rows, columns, arguments->json);
+    status = rows_print(status, json_incref(rows), columns, arguments->json);
+    if (status == 0 && !arguments->json)
+        status = limits_print(rows);
+    json_decref(rows);
+    return status;
 }

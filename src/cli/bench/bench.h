@@ -30,6 +30,9 @@ typedef struct trial {
 
 int trial_run(const trial *trial, json_t *rows);
 
+/* The rows of a work are adjacent, and the first is Carpool's. */
+int limits_print(const json_t *rows);
+
 /* Words that differ from place to place. `first` is the index of the first. */
 void pattern_fill(void *address, uint64_t size, uint64_t first);
 bool pattern_holds(const void *address, uint64_t size, uint64_t first);

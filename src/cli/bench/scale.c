@@ -32,14 +32,15 @@ static int compare(bool by_tenants, json_t *rows) {
         status = world_open(&job.crowded, by_tenants ? 1000 : 1, by_tenants ? 1 : 10000);
     for (size_t i = 0; i < COUNT_OF(works[0]) && works[by_tenants][i] && status == 0; i++) {
         job.operation = (operation)i;
-        trial trial = {.work = works[by_tenants][i],
-                       .repeats = WORLD_REPEATS,
-                       .rounds = 11,
-                       .elsewhere = true,
-                       .context = &job,
-                       .verify = checked_by_the_worker,
-                       .contenders = {{by_tenants ? "1,000" : "10,000", in_crowded, NULL},
-                                      {by_tenants ? "100" : "1,000", in_quiet, NULL}}};
+        trial trial = {
+            .work = works[by_tenants][i],
+            .repeats = WORLD_REPEATS,
+            .rounds = 11,
+            .elsewhere = true,
+            .context = &job,
+            .verify = checked_by_the_worker,
+            .contenders = {{by_tenants ? "1,000 tenants" : "10,000 segments", in_crowded, NULL},
+                           {by_tenants ? "100 tenants" : "1,000 segments", in_quiet, NULL}}};
         status = trial_run(&trial, rows);
     }
     saved_error error;
