@@ -100,6 +100,10 @@ int carpool_private_take_seat(const char *uuid, bool may_start_daemon, int *boar
                               uint32_t *index);
 int carpool_private_measure(const char *uuid, uint64_t size, struct allowance *allowance);
 
+/* Gives the fd of an overview (see protocol/overview.h), or a failure. For one who is `watching`,
+ * no daemon is started, and the overview has the segments. */
+int carpool_private_overview(bool watching, double timeout);
+
 /* How many requests this process has sent to daemons. */
 uint64_t carpool_private_message_count(void);
 

@@ -1,8 +1,8 @@
 /* devices, ls and ps. */
 #include "base/text.h"
 #include "cli/cli.h"
-
-#include <unistd.h>
+#include "protocol/board.h"
+#include "protocol/overview.h"
 
 static int add_device(const carpool_device_info *device, void *rows) {
     char problem[DEVICE_PROBLEM_CAPACITY];
@@ -64,24 +64,49 @@ int command_ls(const arguments *arguments) {
                       columns + !arguments->all, arguments->json);
 }
 
-static json_t *real_unless(bool absent, double value) {
-    return absent ? json_null() : json_real(value);
+/* As 'carpool set --memory' was given it: the quota on each device, and then those on single ones.
+ */
+static json_t *describe_quota(const tenant_record *tenant, const stake_record *stakes,
+                              size_t count) {
+    char text[256] = "";
+    if (tenant->quota_unit == QUOTA_BYTES)
+        text_copy(text, sizeof text, size_format(tenant->quota_value).text);
+    if (tenant->quota_unit == QUOTA_BILLIONTHS)
+        text_format(text, sizeof text, "%g%%", (double)tenant->quota_value / 1e7);
+    for (const stake_record *each = stakes; each < stakes + count; each++)
+        if (each->has_own_quota && (*text || each->quota != NO_QUOTA))
+            text_append(text, sizeof text, "%s%s=%s", *text ? ", " : "", each->device,
+                        each->quota == NO_QUOTA ? "none" : size_format(each->quota).text);
+    text_make_printable(text);
+    return *text ? json_string(text) : json_null();
 }
 
-static int add_tenant(const carpool_tenant_info *tenant, void *rows) {
-    if (tenant->pid == getpid() && tenant->resident == 0)
-        return 0;
+static json_t *quotas_by_device(const stake_record *stakes, size_t count) {
+    json_t *quotas = json_object();
+    for (const stake_record *each = stakes; each < stakes + count; each++)
+        if (each->quota != NO_QUOTA)
+            json_object_set_new(quotas, each->device,
+                                json_integer((json_int_t)MIN(each->quota, INT64_MAX)));
+    return quotas;
+}
+
+static int add_tenant(const overview_tenant *entry, json_t *rows) {
+    const tenant_record *tenant = &entry->record;
+    bool capped = tenant->max_share && tenant->max_share < MAX_SHARE;
     return rows_add(
         rows,
-        json_pack("{si sI ss si so so ss sI sI sI sI sf sI ss? ss?}", "pid", tenant->pid, "uid",
-                  (json_int_t)tenant->uid, "job", tenant->job, "priority", tenant->priority,
+        json_pack("{si sI ss si so so so so ss sI sI sI sI sf sI ss? ss?}", "pid", tenant->pid,
+                  "uid", (json_int_t)tenant->uid, "job", tenant->job, "priority", tenant->priority,
                   "share", tenant->share ? json_integer(tenant->share) : json_null(), "max_share",
-                  real_unless(tenant->max_share == 100, tenant->max_share), "state", tenant->state,
-                  "resident", (json_int_t)tenant->resident, "shared", (json_int_t)tenant->shared,
-                  "asleep", (json_int_t)tenant->asleep, "saved", (json_int_t)tenant->saved,
-                  "device_time", tenant->device_time, "preemptions",
-                  (json_int_t)tenant->preemptions, "level", tenant->level, "reason",
-                  tenant->reason));
+                  capped ? json_real(tenant->max_share * 100.0 / MAX_SHARE) : json_null(), "quota",
+                  describe_quota(tenant, entry->stakes, entry->stake_count), "quotas",
+                  quotas_by_device(entry->stakes, entry->stake_count), "state",
+                  tenant_state_name(tenant->state), "resident", (json_int_t)tenant->resident,
+                  "shared", (json_int_t)tenant->shared, "asleep", (json_int_t)tenant->asleep,
+                  "saved", (json_int_t)tenant->saved, "device_time", (double)tenant->time / SECOND,
+                  "preemptions", (json_int_t)tenant->preemptions, "level",
+                  tenant->level ? level_name(tenant->level) : NULL, "reason",
+                  *tenant->reason ? tenant->reason : NULL));
 }
 
 /* In the table, a process whose commands are not seen has no figures for them. */
@@ -103,6 +128,7 @@ int command_ps(const arguments *arguments) {
                                      {"PRIORITY", "priority", CELL_COUNT},
                                      {"SHARE?", "share", CELL_COUNT},
                                      {"MAX?", "max_share", CELL_PERCENT},
+                                     {"QUOTA?", "quota", CELL_TEXT},
                                      {"STATE", "state", CELL_TEXT},
                                      {"RESIDENT", "resident", CELL_SIZE},
                                      {"SHARED", "shared", CELL_SIZE},
@@ -114,7 +140,11 @@ int command_ps(const arguments *arguments) {
                                      {"REASON?", "reason", CELL_TEXT},
                                      {0}};
     json_t *rows = json_array();
-    int status = carpool_tenant_list(add_tenant, rows);
+    overview overview;
+    int status = overview_read(carpool_private_overview(false, 0), &overview);
+    for (size_t i = 0; i < overview.tenant_count && status == 0; i++)
+        status = add_tenant(&overview.tenants[i], rows);
+    overview_clear(&overview);
     if (!arguments->json)
         hide_unseen(rows);
     return rows_print(status, rows, columns, arguments->json);

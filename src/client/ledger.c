@@ -93,7 +93,6 @@ int carpool_device_list(device_visitor *visit, void *context) {
 }
 
 int carpool_tenant_list(int (*visit)(const carpool_tenant_info *, void *), void *context) {
-    static const char *const states[] = {"idle", "asleep", "held", "running", "silent"};
     listing listing = {0};
     tenant_record record;
     int status = listing_fetch(&(call){.request.operation = DAEMON_TENANTS}, &listing);
@@ -110,7 +109,7 @@ int carpool_tenant_list(int (*visit)(const carpool_tenant_info *, void *), void 
             .preemptions = record.preemptions,
             .share = record.share,
             .max_share = record.max_share ? record.max_share * 100.0 / MAX_SHARE : 100,
-            .state = states[record.state < COUNT_OF(states) ? record.state : STATE_IDLE],
+            .state = tenant_state_name(record.state),
             .device_time = (double)record.time / SECOND,
             .level = record.level ? level_name(record.level) : NULL,
             .reason = *record.reason ? record.reason : NULL};
@@ -134,4 +133,16 @@ int carpool_segment_list(bool all_namespaces, int (*visit)(const carpool_segment
     }
     free(listing.bytes);
     return status;
+}
+
+int carpool_private_overview(bool watching, double timeout) {
+    call call = {.request = {.operation = DAEMON_OVERVIEW, .flags = watching ? FLAG_ALL : 0},
+                 .starts_none = watching};
+    int status = connection_call(&call, timeout);
+    if (status < 0)
+        return status;
+    int fd = fd_list_take(&call.reply_fds);
+    fd_list_close(&call.reply_fds);
+    fd_leave_to_children(fd); /* the caller's copy of this floor closes it */
+    return fd < 0 ? fail(EPROTO, "the daemon sent no overview") : fd;
 }

@@ -7,6 +7,7 @@
 #include "client/agent.h"
 #include "client/exposure.h"
 #include "client/saving.h"
+#include "client/traffic.h"
 #include "device/host.h"
 #include "protocol/listings.h"
 
@@ -22,18 +23,20 @@
 static TAILQ_HEAD(spare_list, hold) spares = TAILQ_HEAD_INITIALIZER(spares); /* newest first */
 static size_t spare_count;
 static bool agent_knows; /* that there may be some, so it looks now and then */
-static spare_page *page;
+static tenant_page *page;
 static const device *devices[COUNT_OF(page->entries)];
 
 int spare_open_page(void) {
-    int fd = memfd_sized("carpool-spares", round_up(sizeof *page, host_page_size()));
+    int fd = memfd_sized("carpool-page", round_up(sizeof *page, host_page_size()));
     void *address = NULL;
     int status = fd < 0 ? fd : host_map_part(fd, 0, sizeof *page, CARPOOL_READ_WRITE, &address);
-    if (status < 0)
+    if (status != 0) {
         fd_close(&fd);
-    else
-        page = address;
-    return status < 0 ? status : fd;
+        return status;
+    }
+    page = address;
+    traffic_use_page(page);
+    return fd;
 }
 
 static struct spare_entry *entry_of(const device *device) {
@@ -51,7 +54,7 @@ static struct spare_entry *entry_of(const device *device) {
 /* `bytes` wraps around to subtract. */
 static void count(struct spare_entry *entry, bool is_copy, uint64_t bytes) {
     atomic_fetch_add_explicit(&entry->of_copies, is_copy ? bytes : 0, memory_order_relaxed);
-    atomic_fetch_add_explicit(&entry->bytes, bytes, memory_order_release); /* see spare_page */
+    atomic_fetch_add_explicit(&entry->bytes, bytes, memory_order_release); /* see tenant_page */
 }
 
 static void unlist(hold *hold) {
@@ -137,5 +140,6 @@ void spare_reset_in_child(void) {
     spare_count = 0;
     agent_knows = false;
     page = NULL;
+    traffic_use_page(NULL);
     memset(devices, 0, sizeof devices);
 }

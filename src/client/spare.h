@@ -4,7 +4,7 @@
 
 #include "client/hold.h"
 
-/* Makes the page in which the daemon reads what is spare. Gives its fd, or a failure. */
+/* Makes the tenant_page, in which the daemon reads what is spare. Gives its fd, or a failure. */
 int spare_open_page(void);
 
 /* Takes a hold that nothing refers to, or gives false. */

@@ -6,7 +6,8 @@
 struct event_base;
 typedef struct metrics metrics;
 
-/* Listens on the address in the options. With none, it gives NULL. */
+/* Listens on the address in the options. With none, it gives NULL. It may start the survey, which
+ * the caller must then watch. */
 int metrics_start(state *state, struct event_base *base, metrics **started);
-/* Does nothing to NULL. */
+/* The loop must not run again. Does nothing to NULL. */
 void metrics_stop(metrics *metrics);

@@ -46,7 +46,7 @@ int serve_listen(exchange *exchange) {
     if (tenant->spares) /* it did not hear the first answer */
         return 0;
     void *page = NULL;
-    int status = host_map_part(fds->fds[1], 0, sizeof(spare_page), CARPOOL_READ, &page);
+    int status = host_map_part(fds->fds[1], 0, sizeof(tenant_page), CARPOOL_READ, &page);
     if (status < 0)
         return fail_while(status, "in the daemon");
     tenant->spares = page;

@@ -98,6 +98,7 @@ static const service services[] = {
     [DAEMON_ANCHOR] = {.serve = serve_anchor},
     [DAEMON_SEAT] = {.serve = serve_seat},
     [DAEMON_MEASURE] = {.serve = serve_measure},
+    [DAEMON_OVERVIEW] = {.serve = serve_overview},
 };
 
 static int with_hold(exchange *exchange, const service *service) {

@@ -260,8 +260,9 @@ static int set_up_events(server *server) {
         if (!events[i] || (!timer && event_add(events[i], NULL)))
             return fail(ENOMEM, "cannot watch for events");
     }
-    review_idleness(server);
-    return metrics_start(&server->state, base, &server->metrics);
+    int status = metrics_start(&server->state, base, &server->metrics);
+    review(server);
+    return status;
 }
 
 static void tear_down(server *server) {

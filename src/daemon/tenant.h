@@ -106,7 +106,7 @@ struct tenant {
     void *holds;
     LIST_HEAD(, tenant_group) groups;
     int bell; /* -1 unless it listens for orders */
-    const spare_page *spares;
+    const tenant_page *spares;
     order trim;
     bool has_taken_turns;
     bool anchored; /* see DAEMON_ANCHOR */

@@ -49,7 +49,7 @@ typedef enum daemon_operation {
     DAEMON_COPY,       /* hold (an attachment), flags -> flags; fd of the segment's host copy */
     DAEMON_FILLED,     /* hold (an attachment), flags: the segment or its copy has its contents */
     DAEMON_WITHDRAW,   /* ticket */
-    DAEMON_LISTEN,     /* a socket, which is sent a byte when there are orders; a spare_page */
+    DAEMON_LISTEN,     /* a socket, which is sent a byte when there are orders; a tenant_page */
     DAEMON_NEXT_ORDER, /* -> kind (an order_kind), group, extent (a serial) */
     DAEMON_REPORT,     /* those three; mode (an errno; EAGAIN: repeat it), name (the failure) */
     DAEMON_SET,        /* name (a job, a pid or none), flags, job_*, device, kind, size (a quota) */
@@ -59,6 +59,7 @@ typedef enum daemon_operation {
     DAEMON_ANCHOR,     /* the tenant outlasts its socket, until its process ends */
     DAEMON_SEAT,       /* device -> extent (the seat's index); fds of the board and a socket */
     DAEMON_MEASURE,    /* device, size (the device's) -> allowance */
+    DAEMON_OVERVIEW,   /* flags -> fd of an overview; FLAG_ALL: with segments, and look for cards */
 } daemon_operation;
 
 typedef enum hold_kind {

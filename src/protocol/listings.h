@@ -36,15 +36,38 @@ typedef struct tenant_record {
     uint64_t time, preemptions;
     uint32_t level, unused;
     char reason[256];
+    uint64_t id;            /* tells it from the other tenants of this incarnation */
+    uint64_t written, read; /* bytes, by its own transfers */
+    uint64_t quota_value;   /* the job's, on each device that has none of its own */
+    uint32_t quota_unit;
+    uint32_t flags;
 } tenant_record;
 
-/* What a tenant keeps for reuse, which changes without a message. The tenant alone writes it, and
- * counts an extent until the daemon has released it. The counts are relaxed, except that the first
- * store to an entry's `bytes` releases its uuid. */
-typedef struct spare_page {
+enum tenant_flags {
+    TENANT_IN_TURN = 1 << 0,
+    TENANT_QUEUED = 1 << 1, /* for room, or for a turn */
+};
+
+const char *tenant_state_name(uint32_t state);
+
+#define TRAFFIC_COUNTERS 16
+
+/* What changes in a tenant without a message. The tenant alone writes it, and the daemon trusts
+ * none of it. The counts are relaxed, except that the first store to an entry's `bytes` releases
+ * its uuid. */
+typedef struct tenant_page {
+    /* What it keeps for reuse. It counts an extent until the daemon has released it. */
     struct spare_entry {
         _Atomic uint64_t bytes;
         _Atomic uint64_t of_copies; /* the part that held saved contents */
         char uuid[UUID_CAPACITY];
-    } entries[64];
-} spare_page;
+    } entries[48];
+    /* What its transfers have moved: the sum of these, which keep threads off each other's cache
+     * lines. */
+    struct traffic_counter {
+        _Atomic uint64_t written, read;
+        char apart[48];
+    } traffic[TRAFFIC_COUNTERS];
+} tenant_page;
+
+_Static_assert(sizeof(tenant_page) == 4096, "the shared layout");

@@ -1,6 +1,7 @@
 /* Checks what a program posts, and makes a request of it. Nothing here needs the lock. */
 #include "base/copy.h"
 #include "base/fork.h"
+#include "client/traffic.h"
 #include "transfer/request.h"
 
 #include <inttypes.h>
@@ -187,6 +188,7 @@ static inline bool copy_at_once(const carpool_peer *peer, bool write, carpool_re
         char *there = remote->address + span.remote_offset;
         copy_once(write ? there : here, write ? here : there, span.length);
         gate_leave(remote->gate, ticket);
+        traffic_count(write, span.length);
     }
     gate_leave(&local->gate, 0);
     return entered;

@@ -1,6 +1,7 @@
 #include "transfer/request.h"
 
 #include "base/text.h"
+#include "client/traffic.h"
 #include "transfer/transports/stream.h"
 
 #include <stdarg.h>
@@ -46,6 +47,8 @@ static void set_active(carpool_request *request, bool active) {
 }
 
 static void end(carpool_request *request) {
+    if (request->status == 0)
+        traffic_count(request->write, request->size);
     LIST_REMOVE(request, link);
     SLIST_INSERT_HEAD(&request->engine->requests_ended, request, ended_link);
     atomic_store_explicit(&request->ended, true, memory_order_release);
