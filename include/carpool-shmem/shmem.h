@@ -1,6 +1,7 @@
 /* OpenSHMEM 1.6. The specification, at openshmem.org, is the reference.
  *
- * Names that begin with CARPOOL_ are how these headers are made, and are not for programs. */
+ * Names that begin with CARPOOL_ or carpool_, and the files in carpool_shmem/, are how these
+ * headers are made. They are not for programs, and may change. */
 #ifndef CARPOOL_SHMEM_H
 #define CARPOOL_SHMEM_H
 

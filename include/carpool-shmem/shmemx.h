@@ -20,7 +20,7 @@ typedef struct {
 int shmemx_get_uniqueid(shmemx_uniqueid_t *id);
 int shmemx_init_uniqueid(const shmemx_uniqueid_t *id, int my_pe, int n_pes);
 
-/* How a PE is reached: "mapped", "copy", "ucx" or "tcp". */
+/* How a PE is reached: "mapped", "copy", "ucx" or "tcp". It connects to that PE, if need be. */
 const char *shmemx_pe_transport(int pe);
 
 /* Collective, after shmemx_gpu_init(). Memory on the device, aligned to 256 bytes; or NULL on all.
@@ -33,7 +33,7 @@ typedef struct {
     uint64_t puts, gets, atomics, signals, waits, fences, quiets, collectives;
     uint64_t requests; /* of the proxy */
     double slot_seconds, packing_seconds, fencing_seconds, host_seconds;
-    uint64_t reserved[11];
+    uint64_t reserved[11]; /* for later versions, so that the size stays */
 } shmemx_stats_t;
 
 /* They may be called while kernels run. Counting is off at first, unless CARPOOL_SHMEM_STATS is

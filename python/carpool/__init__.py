@@ -1,8 +1,7 @@
 """Accelerator and host memory that processes share, take turns with, and move between them."""
 
-import importlib
-from types import ModuleType
-from typing import TYPE_CHECKING
+import importlib as _importlib
+import typing as _typing
 
 from carpool import _groups, _native
 from carpool._engines import Notification, TransferEngine
@@ -55,11 +54,11 @@ __all__ = [
     "wake",
 ]
 
-if TYPE_CHECKING:
+if _typing.TYPE_CHECKING:
     from carpool import torch as torch
 else:
 
-    def __getattr__(name: str) -> ModuleType:
+    def __getattr__(name: str) -> object:
         if name == "torch":  # PyTorch is optional, and slow to import
-            return importlib.import_module("carpool.torch")
+            return _importlib.import_module("carpool.torch")
         raise AttributeError(f"module 'carpool' has no attribute {name!r}")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from carpool import _native
 
+LARGEST_ITEM = 16  # bytes, of any dtype
 DLPACK_CPU = 1
 _DLPACK_HOST_DEVICES = (DLPACK_CPU, 3, 11)  # with the pinned memory of CUDA and ROCm
 _DLPACK_CARDS = {"cuda": 2, "hip": 10, "ascend": 12}  # the last is DLPack's "extension device"

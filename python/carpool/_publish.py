@@ -5,14 +5,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from carpool import _arrays, _native, _segments
-from carpool._arrays import Array
+from carpool._arrays import LARGEST_ITEM, Array
 from carpool._segments import Segment
 
 if TYPE_CHECKING:
     from carpool._groups import Group
 
 ALIGNMENT = 256
-_LARGEST_ITEM = 16
 
 
 @dataclass
@@ -66,7 +65,7 @@ def _merge_overlapping(arrays: dict[str, Array]) -> tuple[list[_Run], dict[str, 
         run = runs[-1]
         run.source = _arrays.bytes_at(None, start, end - start, True, array.device)
         run.tensors[name] = low - start, array
-        run.lead = start % _LARGEST_ITEM if (low - start) % array.item_size else run.lead
+        run.lead = start % LARGEST_ITEM if (low - start) % array.item_size else run.lead
     return runs, left
 
 

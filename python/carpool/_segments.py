@@ -50,9 +50,9 @@ class _Mapping:
 class Tensor(PoolMemory):
     """One entry of a segment's table. Pass it to numpy.from_dlpack or torch.from_dlpack."""
 
-    def __init__(self, mapping: _Mapping, device: str, fields: "_native.TensorFields") -> None:
+    def __init__(self, mapping: _Mapping, fields: "_native.TensorFields") -> None:
         self._mapping = mapping
-        self.device = device
+        self.device = mapping.device
         self.name = fields[0]
         self.dtype = fields[1]  # as safetensors spells it
         self.offset = fields[2]  # in bytes from the segment's start
@@ -124,7 +124,7 @@ class Segment(FlatMemory, Closeable):
         """Views of the segment, not copies."""
         mapping = self._open_mapping()
         table = _native.segment_tensors(mapping.handle)
-        return {fields[0]: Tensor(mapping, self.device, fields) for fields in table}
+        return {fields[0]: Tensor(mapping, fields) for fields in table}
 
     def publish(self, writable: bool = False) -> Self:
         """Makes this draft the name's newest version. Unless `writable`, the kernel then refuses

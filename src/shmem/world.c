@@ -57,11 +57,6 @@ void *require_memory(const char *call, size_t count, size_t size) {
     return memory;
 }
 
-static bool is_within(const void *address, size_t size, const char *start, uint64_t extent) {
-    uint64_t offset = (uintptr_t)address - (uintptr_t)start;
-    return offset < extent && size <= extent - offset;
-}
-
 bool is_symmetric(const void *address, size_t size, int pe) {
     return heap_zone(address, size) || (world.pes[pe].same_program && globals_zone(address, size));
 }

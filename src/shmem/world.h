@@ -60,6 +60,12 @@ static inline bool is_neighbour(int pe) {
     return world.pes[pe].leader == world.pes[world.me].leader;
 }
 
+/* Unlike for range_fits(), even an empty range must begin inside. */
+static inline bool is_within(const void *address, size_t size, const char *start, uint64_t extent) {
+    uint64_t offset = (uintptr_t)address - (uintptr_t)start;
+    return offset < extent && size <= extent - offset;
+}
+
 /* Where the PE has `size` symmetric bytes. NULL if that takes more thought: see locate(). */
 static inline char *locate_quickly(const void *address, size_t size, int pe) {
     if ((unsigned)pe >= world.size)

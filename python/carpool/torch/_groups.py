@@ -9,7 +9,7 @@ from torch.utils.dlpack import from_dlpack
 
 from carpool import _arrays, _groups, _native
 from carpool._arguments import device_name
-from carpool._arrays import Array
+from carpool._arrays import LARGEST_ITEM, Array
 from carpool._groups import Group
 from carpool._memory import Buffer, OnSleep, PoolMemory, on_sleep_code
 from carpool.torch._tensors import is_plain, named_tensors, return_freed_memory
@@ -17,7 +17,6 @@ from carpool.torch._tensors import is_plain, named_tensors, return_freed_memory
 Module = TypeVar("Module", bound=torch.nn.Module)
 
 _ALIGNMENT = 512  # as PyTorch's own allocator gives on a card
-_LARGEST_ITEM = 16
 
 
 class _Slice(PoolMemory):
@@ -42,7 +41,7 @@ class _Storage:
     def add(self, tensor: torch.Tensor) -> None:
         first = int(tensor.storage_offset())
         reach = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-        self.start = min(self.start, first * tensor.element_size() // _LARGEST_ITEM * _LARGEST_ITEM)
+        self.start = min(self.start, first * tensor.element_size() // LARGEST_ITEM * LARGEST_ITEM)
         self.end = max(self.end, (first + reach + 1) * tensor.element_size())
         self.tensors.append(tensor)
 

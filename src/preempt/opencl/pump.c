@@ -21,7 +21,7 @@ static void CL_CALLBACK on_event(cl_event event, cl_int status, void *station) {
     pump(station);
 }
 
-void pump_hear_of(station *station, cl_event event) {
+static void pump_hear_of(station *station, cl_event event) {
     next.clSetEventCallback(event, CL_COMPLETE, on_event, station);
 }
 

@@ -74,7 +74,6 @@ instant queues_mark_unseen(station *station);
 /* pump.c. Posting takes over the command, whose event is set. */
 void pump_post(command *command);
 void pump(station *station);
-void pump_hear_of(station *station, cl_event event);
 void command_free(command *command);
 
 /* submission.c: one enqueuing call. Between begin and end, give the driver `count`, `waits`,

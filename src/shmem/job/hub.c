@@ -43,6 +43,19 @@ static int set_size(hub *hub, int size) {
     return hub->size ? 0 : fail_no_memory();
 }
 
+static void hub_close(hub *hub) {
+    for (member *each = LIST_FIRST(&hub->connections), *next = NULL; each; each = next) {
+        next = LIST_NEXT(each, link);
+        fd_close(&each->fd);
+        free(each);
+    }
+    fd_close(&hub->listeners[0]);
+    fd_close(&hub->listeners[1]);
+    fd_close(&hub->epoll_fd);
+    free(hub->members);
+    free(hub->offers);
+}
+
 int hub_open(hub *hub, int size, bool for_other_machines) {
     *hub = (struct hub){.listeners = {-1, -1}, .tell_at = NEVER};
     hub->epoll_fd = fd_keep_from_children(epoll_create1(EPOLL_CLOEXEC));
@@ -63,19 +76,6 @@ int hub_open(hub *hub, int size, bool for_other_machines) {
     if (status < 0)
         hub_close(hub);
     return status;
-}
-
-void hub_close(hub *hub) {
-    for (member *each = LIST_FIRST(&hub->connections), *next = NULL; each; each = next) {
-        next = LIST_NEXT(each, link);
-        fd_close(&each->fd);
-        free(each);
-    }
-    fd_close(&hub->listeners[0]);
-    fd_close(&hub->listeners[1]);
-    fd_close(&hub->epoll_fd);
-    free(hub->members);
-    free(hub->offers);
 }
 
 /* A failure shows when the connection is next read. */

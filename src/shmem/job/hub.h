@@ -5,8 +5,8 @@
 #include "base/util.h"
 #include "protocol/hub_protocol.h"
 
-#define SILENCE_LIMIT                                                                              \
-    (30 * SECOND) /* of a machine; a stopped process still has its kernel answer */
+/* Of a machine; a stopped process still has its kernel answer. */
+#define SILENCE_LIMIT (30 * SECOND)
 
 typedef struct hub {
     job_id id;
@@ -25,7 +25,6 @@ typedef struct hub {
 
 /* Makes the id too. `size` may be 0, if the first PE is to say. */
 int hub_open(hub *hub, int size, bool for_other_machines);
-void hub_close(hub *hub);
 
 /* Does what there is to do. Call it again by `tell_at`. */
 void hub_serve(hub *hub);

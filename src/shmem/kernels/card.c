@@ -287,8 +287,7 @@ void card_change(const char *call, shmem_ctx_t ctx, const word_change *change, v
     if (!stores && change->operation != CARPOOL_FETCH)
         die(call,
             "PE %d's word is on a card whose atomics do not reach from here; set it instead, or "
-            "keep "
-            "it in memory from shmem_malloc",
+            "keep it in memory from shmem_malloc",
             pe);
     movement what = {stores ? (char *)&mapped.value : fetch,
                      change->word,

@@ -22,8 +22,7 @@ void kernels_close(void);
 extern zone card_zone;
 
 static inline bool card_has(const void *address, size_t size) {
-    uint64_t offset = (uintptr_t)address - (uintptr_t)card_zone.address;
-    return offset < card_zone.size && size <= card_zone.size - offset;
+    return is_within(address, size, card_zone.address, card_zone.size);
 }
 
 /* NULL if that PE's is not mapped. */

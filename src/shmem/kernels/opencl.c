@@ -184,8 +184,7 @@ static cl_int check_launch(const char *call, cl_kernel kernel, cl_device_id devi
     } else if (!*may_wait && strstr(options, mark)) {
         warn(call,
              "the kernel %s waits, so its work-groups must all be resident; it has up to %zu, and "
-             "the "
-             "device holds %zu",
+             "the device holds %zu",
              name, groups, most);
         result = CL_INVALID_GLOBAL_WORK_SIZE;
     }

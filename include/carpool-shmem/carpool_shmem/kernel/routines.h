@@ -1,12 +1,12 @@
 /* The routines that kernels call. The layer says how each is named and declared:
  *
- *   CARPOOL_STANDARD(result, name, (parameters), statements)   the standard has a form with a
- * context CARPOOL_LACKING(...)                                       it has one without
- *   CARPOOL_CREWS(...)                                         for each crew larger than an item
- *   CARPOOL_OTHER_SPACES(X, ...)    calls X(space, ...) for the address spaces besides the global
- * one
+ *   CARPOOL_STANDARD(...)           if the standard has a form with a context
+ *   CARPOOL_LACKING(...)            if it has only one without
+ *   CARPOOL_CREWS(...)              for each crew larger than an item
+ *   CARPOOL_OTHER_SPACES(X, ...)    calls X(space, ...) for each address space but the global
  *
- * Each of the parameters comes after a comma. The statements have `ctx` and `crew`. */
+ * The first three take (result, name, (parameters), statements). Each of the parameters comes after
+ * a comma. The statements have `ctx` and `crew`. */
 #ifndef CARPOOL_SHMEM_KERNEL_ROUTINES_H
 #define CARPOOL_SHMEM_KERNEL_ROUTINES_H
 
