@@ -16,8 +16,9 @@ static bool own(unsigned index, uintptr_t self) {
                           word, &owner, self, memory_order_relaxed, memory_order_relaxed));
 }
 
+__attribute__((noinline)) /* or it would be part of every small transfer */
 void traffic_count_elsewhere(tenant_page *page, bool write, uint64_t bytes) {
-    uintptr_t self = (uintptr_t)pthread_self();
+    uintptr_t self = traffic_thread();
     for (unsigned step = 0, home = traffic_home(self); step < OWNED_COUNTERS; step++) {
         unsigned index = (home + step) % OWNED_COUNTERS;
         if (own(index, self)) {

@@ -14,7 +14,7 @@
 
 typedef struct traffic {
     _Atomic(tenant_page *) page; /* released once it is mapped, acquired by those that count */
-    /* Each is a pthread_t, or 0. Relaxed: one is never given up, and passes to a new thread only
+    /* Each is a thread, or 0. Relaxed: one is never given up, and passes to a new thread only
      * with the old one's stack, which libc orders. */
     _Atomic uintptr_t owners[OWNED_COUNTERS];
 } traffic;
@@ -25,6 +25,15 @@ extern traffic own_traffic;
 void traffic_use_page(tenant_page *page);
 
 void traffic_count_elsewhere(tenant_page *page, bool write, uint64_t bytes);
+
+/* Differs among the threads that exist. */
+static inline uintptr_t traffic_thread(void) {
+#if defined(__x86_64__) && (__GNUC__ >= 11 || __clang_major__ >= 14)
+    return (uintptr_t)__builtin_thread_pointer(); /* which saves a call */
+#else
+    return (uintptr_t)pthread_self();
+#endif
+}
 
 static inline unsigned traffic_home(uintptr_t thread) {
     return (unsigned)(((uint64_t)thread * 0x9e3779b97f4a7c15 >> 32) * OWNED_COUNTERS >> 32);
@@ -40,7 +49,7 @@ static inline void traffic_count(bool write, uint64_t bytes) {
     tenant_page *page = atomic_load_explicit(&own_traffic.page, memory_order_acquire);
     if (!page)
         return;
-    uintptr_t self = (uintptr_t)pthread_self();
+    uintptr_t self = traffic_thread();
     unsigned home = traffic_home(self);
     if (atomic_load_explicit(&own_traffic.owners[home], memory_order_relaxed) == self)
         traffic_add(&page->traffic[home], write, bytes);
