@@ -149,9 +149,11 @@ cu_result handle_launch_configured(const intercepted *call) {
         return pass_on(call);
     kernel_launch launch = {ARGUMENT(call, 1, void), *shape, 1, 2, false, false};
     for (unsigned i = 0; shape->attributes && i < shape->attribute_count; i++) {
-        launch.must_be_whole |=
-            shape->attributes[i].id != CUDA_IGNORED && shape->attributes[i].id != CUDA_PRIORITY;
-        launch.is_joint |= shape->attributes[i].id == CUDA_COOPERATIVE;
+        const cu_launch_attribute *each = &shape->attributes[i];
+        if (each->id == CUDA_COOPERATIVE && !(int)each->value[0]) /* it is there, but off */
+            continue;
+        launch.must_be_whole |= each->id != CUDA_IGNORED && each->id != CUDA_PRIORITY;
+        launch.is_joint |= each->id == CUDA_COOPERATIVE;
     }
     return give_launch(call, &launch);
 }
