@@ -23,7 +23,7 @@ bool memfd_holds(int fd, uint64_t size);
 /* A blob is a memfd that nobody can change. */
 int blob_create(const void *bytes, size_t size);
 bool blob_is_valid(int fd, uint64_t limit);
-/* The caller frees *bytes. */
+/* The caller frees *bytes, which has room for one more. */
 int blob_read(int fd, void **bytes, size_t *size);
 
 /* Closes every fd but the standard three and `kept`, which may be -1. */

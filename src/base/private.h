@@ -37,9 +37,6 @@ int carpool_private_reserve_and_fill(carpool_segment *draft, uint64_t size, cons
  * attachment. If this fails, closing the handle still frees the name. */
 int carpool_private_abandon_draft(carpool_segment *segment);
 
-/* Asks the daemon to exit, and waits until it has. -ECONNREFUSED if none runs. */
-int carpool_private_stop_daemon(bool force);
-
 /* For an allocator that keeps its own cache under a process-wide lock: a spare extent is not
  * zeroed, and the call does not wait for this process's other turns, which may need that lock. */
 int carpool_private_buffer_alloc(uint64_t size, const carpool_buffer_options *options,

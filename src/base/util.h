@@ -51,6 +51,9 @@ static inline void *tree_find(void *const *root, const void *key,
     return node ? *node : NULL;
 }
 
+/* Visits in order. The tree must not change meanwhile. */
+void tree_walk(const void *root, void (*visit)(void *element, void *context), void *context);
+
 /* Orders structs whose first member is a uint64_t id. */
 static inline int compare_ids(const void *left, const void *right) {
     uint64_t a = *(const uint64_t *)left, b = *(const uint64_t *)right;

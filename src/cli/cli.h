@@ -16,6 +16,7 @@ typedef struct repeated {
 
 /* Every option of every subcommand. The table in main.c says which takes which. */
 typedef struct arguments {
+    char **line;  /* the whole command line */
     char **words; /* what is not an option */
     int word_count;
     bool json, all, replace, force, detach, reserve, quick, swap;
@@ -48,6 +49,9 @@ int parse_mode(const char *text, uint32_t *mode);
 int parse_job_settings(const arguments *arguments, job_settings *settings);
 /* Reads [USER@][DEVICE=]SIZE, where the size may be "none". */
 int parse_rule(const char *text, bool with_user, size_rule *rule);
+
+/* Reads the value of --socket. */
+int parse_door(const char *text, door_rule *rule);
 
 /* Waits for a request, if `status` says that it was posted, and closes it. */
 int request_finish(int status, carpool_request *request);

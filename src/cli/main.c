@@ -113,8 +113,9 @@ static const subcommand subcommands[] = {
      "                        whose tenants share these limits and administer nothing\n"
      "  --metrics ADDRESS     serve /metrics for Prometheus, such as on 127.0.0.1:9478\n"
      "  --idle-exit SECONDS   exit after holding nothing for this long (default: never)\n"},
-    {"restart", command_restart, "", 0, 0, "",
-     "replace the daemon with the installed version; nothing is lost", ""},
+    {"restart", command_restart, "f", 0, 0, "[--force]",
+     "replace the daemon with the installed version; nothing is lost",
+     "  --force        even though a card's driver cannot keep its segments\n"},
     {"stop", command_stop, "f", 0, 0, "[--force]", "stop the daemon",
      "  --force        even though segments exist; their names are lost\n"},
 };
@@ -201,7 +202,7 @@ static int parse(const subcommand *subcommand, int count, char **words, argument
 }
 
 static int run(const subcommand *subcommand, int count, char **words) {
-    arguments arguments = {0};
+    arguments arguments = {.line = words - 1};
     int status = parse(subcommand, count, words, &arguments);
     if (status < 0)
         complain();

@@ -1,6 +1,10 @@
-/* daemon and stop. The library starts a daemon with --detach, which is not for people. */
+/* daemon, restart and stop. The library starts a daemon with --detach, which is not for people. */
+#include "client/service.h"
 #include "base/file.h"
+#include "base/fork.h"
 #include "base/settings.h"
+#include "base/socket.h"
+#include "base/text.h"
 #include "cli/cli.h"
 
 #include <fcntl.h>
@@ -8,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
 #include <unistd.h>
 
 #define DETACHED_IDLE_EXIT 10.0
@@ -27,8 +32,18 @@ static int parse_sizes(const arguments *arguments, daemon_options *options) {
     return status;
 }
 
+/* For a service of systemd's Type=notify. */
+static void notify_ready(void) {
+    const char *path = getenv("NOTIFY_SOCKET");
+    int fd = path ? unix_connect(path, SOCK_DGRAM, clock_now() + SECOND) : -1;
+    if (fd >= 0)
+        socket_send(fd, "READY=1", strlen("READY=1"), NULL);
+    fd_close(&fd);
+}
+
 static void announce(const char *socket_path) {
     fprintf(stderr, "carpool: serving %s\n", socket_path);
+    notify_ready();
 }
 
 /* The starter waits for this. */
@@ -53,30 +68,65 @@ static int detach(void) {
     return 0;
 }
 
+/* Links are not resolved, since an upgrade may point one elsewhere. */
+static int find_own_path(char path[PATH_MAX]) {
+    const char *given = as_pointer(getauxval(AT_EXECFN));
+    if (given && *given == '/' && strncmp(given, "/proc/", 6) != 0 &&
+        strncmp(given, "/dev/", 5) != 0)
+        text_copy(path, PATH_MAX, given);
+    else if (!realpath("/proc/self/exe", path))
+        return fail_errno("cannot tell where Carpool is installed");
+    return 0;
+}
+
 int command_daemon(const arguments *arguments) {
-    daemon_options options = {.idle_exit = arguments->detach ? DETACHED_IDLE_EXIT : -1,
+    static door_rule doors[MAX_REPEATS];
+    static char path[PATH_MAX];
+    _Static_assert(MAX_REPEATS < MAX_DOORS, "each has a place");
+    daemon_options options = {.command = arguments->line,
+                              .doors = doors,
+                              .idle_exit = arguments->detach ? DETACHED_IDLE_EXIT : -1,
                               .reserve = arguments->reserve,
                               .metrics = arguments->metrics,
-                              .yield = arguments->detach,
+                              .detached = arguments->detach,
                               .ready = arguments->detach ? close_standard_error : announce};
     int status = arguments->idle_exit ? parse_seconds(arguments->idle_exit, &options.idle_exit) : 0;
     if (status == 0)
         status = parse_sizes(arguments, &options);
-    if (status == 0 && arguments->detach)
+    for (int i = 0; i < arguments->sockets.count && status == 0; i++)
+        status = parse_door(arguments->sockets.values[i], &doors[options.door_count++]);
+    if (status == 0)
+        status = find_own_path(arguments->line[0] = path);
+    if (status == 0 && arguments->detach && !daemon_is_successor())
         status = detach();
     signal(SIGPIPE, SIG_IGN);
     return status < 0 ? status : daemon_run(&options);
 }
 
+static bool none_runs(int status) {
+    if (status != -ECONNREFUSED || setting_get(SETTING_SOCKET))
+        return false;
+    puts("no daemon is running");
+    return true;
+}
+
 int command_stop(const arguments *arguments) {
     int status = carpool_private_stop_daemon(arguments->force);
-    if (status != -ECONNREFUSED || setting_get(SETTING_SOCKET))
-        return status;
-    puts("no daemon is running");
-    return 0;
+    return none_runs(status) ? 0 : status;
 }
 
 int command_restart(const arguments *arguments) {
-    (void)arguments;
-    return fail(ENOTSUP, "not written yet");
+    int status = carpool_private_restart_daemon(arguments->force);
+    if (status < 0)
+        return none_runs(status) ? 0 : status;
+    examination found = {0};
+    status = carpool_private_examine(&found);
+    if (status != 0)
+        return fail_while(status, "the next daemon has not started; the keeper goes on trying");
+    printf("restarted: Carpool %s, pid %d\n", found.version, found.daemon);
+    if (*found.problems)
+        status = fail(EIO, "%.*s; see 'carpool doctor'", (int)strcspn(found.problems, "\n"),
+                      found.problems);
+    free(found.problems);
+    return status;
 }

@@ -71,6 +71,33 @@ int parse_rule(const char *text, bool with_user, size_rule *rule) {
     return status < 0 ? status : parse_size(equals ? equals + 1 : text, &rule->size);
 }
 
+static int parse_door_setting(const char *text, door_rule *rule) {
+    if (strncmp(text, "max-priority=", 13) == 0)
+        return parse_priority(text + 13, &rule->max_priority);
+    if (strncmp(text, "memory=", 7) != 0)
+        return fail(EINVAL, "a socket takes max-priority=P and memory=[DEVICE=]SIZE, not \"%s\"",
+                    text);
+    if (rule->quota_count == COUNT_OF(rule->quotas))
+        return fail(EINVAL, "a socket takes at most %zu quotas", COUNT_OF(rule->quotas));
+    return parse_rule(text + 7, false, &rule->quotas[rule->quota_count++]);
+}
+
+int parse_door(const char *text, door_rule *rule) {
+    size_t length = strcspn(text, ",");
+    if (!length || length >= sizeof rule->path)
+        return fail(EINVAL, "a socket's path must have from 1 to %zu bytes", sizeof rule->path - 1);
+    *rule = (door_rule){.max_priority = INT32_MAX};
+    memcpy(rule->path, text, length);
+    int status = 0;
+    for (text += length; *text++ && status == 0; text += length) {
+        char setting[128];
+        length = strcspn(text, ",");
+        text_format(setting, sizeof setting, "%.*s", (int)length, text);
+        status = parse_door_setting(setting, rule);
+    }
+    return status;
+}
+
 int parse_mode(const char *text, uint32_t *mode) {
     unsigned long value = strtoul(text, NULL, 8);
     if (text[strspn(text, "01234567")] || value == 0 || value > 0777)

@@ -73,38 +73,49 @@ static int start_errand(const daemon_request *report) {
     return 0;
 }
 
-static bool obey_next_order(void) {
+/* Gives 1 if there may be more. */
+static int obey_next_order(void) {
     call call = {.request.operation = DAEMON_NEXT_ORDER, .passive = true};
-    if (connection_call(&call, CARPOOL_FOREVER) < 0 || call.reply.kind == ORDER_NONE)
-        return false;
+    int status = connection_call(&call, CARPOOL_FOREVER);
+    if (status < 0 || call.reply.kind == ORDER_NONE)
+        return status;
     daemon_request order = {.operation = DAEMON_REPORT,
                             .kind = call.reply.kind,
                             .group = call.reply.group,
                             .extent = call.reply.extent};
     if (order.kind == ORDER_TRIM)
         spare_release(NULL, NEVER);
-    int status = order.kind == ORDER_TRIM ? 0 : start_errand(&order);
+    status = order.kind == ORDER_TRIM ? 0 : start_errand(&order);
     if (order.kind == ORDER_TRIM || status < 0)
         report(&order, status);
-    return true;
+    return 1;
+}
+
+/* A daemon also rings for a tenant whose connection has gone. False if none can be made yet. */
+static bool answer_ring(void) {
+    int status = 1;
+    while (status > 0)
+        status = obey_next_order();
+    return status == 0 || connection_return();
 }
 
 static void *serve(void *unused) {
-    for (;;) {
-        bool work_left = spare_release(NULL, clock_now());
+    for (bool rung = false;;) {
+        bool work_left = spare_release(NULL, clock_now()) || rung;
         work_left |= connection_retry_releases();
         wait_for_fd(listening_end, POLLIN, work_left ? clock_now() + SECOND : NEVER);
         char rings[256];
         ssize_t count = socket_receive(listening_end, rings, sizeof rings, NULL);
-        if (count <= 0 && count != -EAGAIN) /* the program has closed our fds */
+        if (count == 0 || count == -EBADF ||
+            count == -ENOTSOCK) /* the program has closed our fds */
             return unused;
         chore *each = atomic_exchange_explicit(&posted, NULL, memory_order_acquire);
         for (chore *next = NULL; each; each = next) {
             next = each->next;
             each->run(each);
         }
-        while (count > 0 && memchr(rings, FROM_DAEMON, (size_t)count) && obey_next_order())
-            continue;
+        rung |= count > 0 && memchr(rings, FROM_DAEMON, (size_t)count);
+        rung = rung && !answer_ring();
     }
 }
 

@@ -1,5 +1,6 @@
-/* The agent: a thread that takes the daemon's orders, and releases spares that have grown old. It
- * starts with the first buffer or turn, and sleeps unless it has something to do. */
+/* The agent: a thread that takes the daemon's orders, reconnects after a restart, and releases
+ * spares that have grown old. It starts with the first hold, and sleeps unless it has something to
+ * do. */
 #pragma once
 
 #include "client/group.h"

@@ -13,9 +13,7 @@
 static int ask_daemon(const extent_wish *wish, bool mapped, hold **obtained) {
     call call = {.request = {.operation = DAEMON_ALLOC, .size = wish->size, .flags = wish->flags},
                  .anonymous = wish->flags & FLAG_COPY};
-    int status = mapped ? agent_start() : 0;
-    if (status == 0)
-        status = call_set_device(&call, wish->device);
+    int status = call_set_device(&call, wish->device);
     if (status == 0)
         status = hold_create(wish->group, &call.hold);
     if (status != 0)

@@ -1,6 +1,7 @@
 #include "client/connection.h"
 
 #include "base/error.h"
+#include "base/file.h"
 #include "base/fork.h"
 #include "base/settings.h"
 #include "base/text.h"
@@ -8,7 +9,6 @@
 #include "client/job.h"
 #include "client/spare.h"
 
-#include <fcntl.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -29,10 +29,13 @@ static uint64_t sequence;
 static unsigned unanswered;
 static fd_list listening_fds; /* under fork_lock() */
 static bool listening;
+static uint64_t token;             /* by which each daemon knows this process */
+static char socket_path[PATH_MAX]; /* of the last connection */
 
 static void reset_in_child(void) {
     memcpy(&lock, &(pthread_mutex_t[]){PTHREAD_ERRORCHECK_MUTEX_INITIALIZER_NP}, sizeof lock);
     daemon_fd = -1;
+    token = 0;
     listening_fds = (fd_list){0};
     SLIST_INIT(&unreleased);
     agent_reset_in_child();
@@ -56,9 +59,18 @@ void connection_listen(fd_list fds) {
     listening_fds = fds;
 }
 
+static int refused(const daemon_reply *reply) {
+    return fail(-reply->status, "%.*s", (int)sizeof reply->text, reply->text);
+}
+
+/* A daemon that refuses a connection says why. The first look may give only the reset. */
 static int lost(void) {
+    daemon_reply last = {0};
+    for (int i = 0; i < 2 && daemon_fd >= 0 && !last.status; i++)
+        socket_receive(daemon_fd, &last, sizeof last, NULL);
     fd_close(&daemon_fd);
-    return fail(ECONNRESET, "the daemon closed the connection");
+    return last.status < 0 && !last.sequence ? refused(&last)
+                                             : fail(ECONNRESET, "the daemon closed the connection");
 }
 
 static int not_answering(int status) {
@@ -75,6 +87,10 @@ static int receive_next(call *call, instant deadline) {
     ssize_t size = socket_receive(daemon_fd, &call->reply, sizeof call->reply, &call->reply_fds);
     if (size <= 0)
         return size == -EAGAIN ? 0 : lost();
+    if (!call->reply.sequence && call->reply.status < 0) {
+        fd_close(&daemon_fd);
+        return refused(&call->reply);
+    }
     unanswered--;
     return 0;
 }
@@ -91,6 +107,7 @@ static int send_request(call *call, instant deadline) {
         ssize_t sent =
             socket_send(daemon_fd, &call->request, sizeof call->request, &call->request_fds);
         unanswered += sent > 0;
+        call->sent = sent > 0;
         if (sent != -EAGAIN)
             return sent < 0 ? lost() : 0;
         int status = wait_for_fd(daemon_fd, POLLOUT, deadline);
@@ -125,15 +142,14 @@ static int exchange(call *call, instant deadline) {
     if (status == 0 && call->reply_fds.truncated)
         status = fail(EMFILE, "too many open files; raise 'ulimit -n'");
     if (status == 0 && call->reply.status < 0)
-        status = fail(-call->reply.status, "%.*s", (int)sizeof call->reply.text, call->reply.text);
+        status = refused(&call->reply);
     if (status < 0 && status != -EINPROGRESS)
         fd_list_close(&call->reply_fds);
     return status;
 }
 
 /* Under fork_lock(). */
-static int describe_hold(hold *hold, call *call) {
-    daemon_request *request = &call->request;
+static void describe_hold(hold *hold, daemon_request *request) {
     hold->declared = true;
     *request =
         (daemon_request){.operation = DAEMON_DECLARE,
@@ -149,11 +165,6 @@ static int describe_hold(hold *hold, call *call) {
     text_copy(request->device, UUID_CAPACITY, hold->device ? hold->device->uuid : "");
     text_copy(request->name_space, NAMESPACE_CAPACITY, hold->name_space);
     text_copy(request->name, NAME_CAPACITY, hold->name);
-    if (hold->kind != HOLD_DRAFT || hold->extent.fd < 0)
-        return 0;
-    int fd = fd_keep_from_children(fcntl(hold->extent.fd, F_DUPFD_CLOEXEC, 0));
-    fd_list_add(&call->request_fds, fd);
-    return fd < 0 ? fail_errno("cannot declare a draft") : 0;
 }
 
 /* A daemon that lacks the device has nothing to charge. */
@@ -161,25 +172,33 @@ static int declare(hold *hold, instant deadline) {
     call call = {0};
     fork_lock();
     bool wanted = hold->kind && hold->kind != HOLD_WAIT && !hold->released;
-    int status = wanted ? describe_hold(hold, &call) : 0;
+    if (wanted)
+        describe_hold(hold, &call.request);
     fork_unlock();
-    if (status == 0 && wanted)
-        status = exchange(&call, deadline);
-    fd_list_close(&call.request_fds);
+    int status = wanted ? exchange(&call, deadline) : 0;
+    fork_lock();
+    if (status == 0 && call.reply.extent)
+        hold->extent_id = call.reply.extent;
+    fork_unlock();
     return status == -ENODEV ? 0 : status;
 }
 
 static int say_hello(instant deadline) {
     call hello = {.request = {.operation = DAEMON_HELLO, .version = DAEMON_PROTOCOL_VERSION}};
-    int status = job_introduce(&hello.request);
+    int status = token ? 0 : random_fill(&token, sizeof token);
+    hello.request.hold = token;
+    if (status == 0)
+        status = job_introduce(&hello.request);
     if (status == 0)
         status = exchange(&hello, deadline);
     return status < 0 || (hello.reply.flags & FLAG_DESCRIBED) ? status
                                                               : job_describe(exchange, deadline);
 }
 
-static int reconnect(bool may_start, instant deadline) {
-    int fd = daemon_dial(may_start, deadline);
+/* The agent reads no settings to look for a daemon: the program may be changing them. */
+static int reconnect(const call *call, instant deadline) {
+    int fd = call->returns ? unix_connect(socket_path, SOCK_SEQPACKET, deadline)
+                           : daemon_dial(!call->starts_none, socket_path, deadline);
     if (fd < 0)
         return fd;
     daemon_fd = fd;
@@ -188,7 +207,7 @@ static int reconnect(bool may_start, instant deadline) {
     int status = say_hello(deadline);
     for (hold *each = LIST_FIRST(&connection_holds); each && status == 0;
          each = LIST_NEXT(each, link))
-        status = declare(each, deadline);
+        status = declare(each, MAX(deadline, clock_now() + SECOND));
     if (status < 0)
         fd_close(&daemon_fd);
     return status;
@@ -204,18 +223,20 @@ static int listen_for_orders(instant deadline) {
     return status;
 }
 
-/* A daemon that closes the connection has undone all that it did for us, so repeating is safe. */
+/* Repeating is safe. A connection's holds end with it, and the daemon recognises a publication or a
+ * removal that it has kept. Whoever holds anything needs an agent, to come back after a restart. */
 static int exchange_reconnecting(call *call, instant deadline) {
-    if (call->passive)
-        return daemon_fd < 0 ? lost() : exchange(call, deadline);
-    bool may_start = !call->starts_none;
-    int status = -ECONNRESET;
-    for (int attempt = 0; attempt < 4 && status == -ECONNRESET; attempt++) {
-        status = daemon_fd < 0 ? reconnect(may_start, deadline) : 0;
+    if (call->passive && daemon_fd < 0)
+        return lost();
+    int status = call->hold || !LIST_EMPTY(&connection_holds) ? agent_start() : 0;
+    for (int attempt = 0;
+         attempt < (call->passive ? 1 : 4) && status == (attempt ? -ECONNRESET : 0); attempt++) {
+        status = daemon_fd < 0 ? reconnect(call, deadline) : 0;
         if (status == 0 && !listening)
             status = listen_for_orders(deadline);
         if (status == 0)
             status = exchange(call, deadline);
+        call->request.flags |= status == -ECONNRESET && call->sent ? FLAG_REPEATED : 0;
     }
     return status;
 }
@@ -307,7 +328,9 @@ void connection_release(hold *hold) {
 }
 
 /* Lists the hold even after a failure, since a late reply may still grant it. */
-static int update_hold(hold *hold, const daemon_reply *reply, int status) {
+static int update_hold(const call *call, int status) {
+    hold *hold = call->hold;
+    const daemon_reply *reply = &call->reply;
     const device *device = NULL;
     if (status == 0 && reply->kind != HOLD_WAIT && reply->kind != HOLD_TURN)
         status = device_by_uuid(reply->segment.device, &device);
@@ -319,6 +342,8 @@ static int update_hold(hold *hold, const daemon_reply *reply, int status) {
         hold->kind = reply->kind;
         hold->extent_id = reply->extent;
     }
+    if (status == 0 && call->request.operation == DAEMON_FETCH) /* before anyone can declare it */
+        hold->state = HOLD_IN_TRANSIT;
     if (status == 0 && !hold->address) {
         hold->device = device;
         hold->size = reply->segment.size;
@@ -333,6 +358,15 @@ static int lock_connection(instant deadline) {
     if (status == -EDEADLK)
         return fail(EDEADLK, "a signal handler called Carpool while it waited for the daemon");
     return not_answering(status);
+}
+
+/* Even with no holds, since the daemon may not have heard of the last release. */
+bool connection_return(void) {
+    int status = connection_call(&(call){.request.operation = DAEMON_WITHDRAW, .returns = true}, 0);
+    fork_lock();
+    bool holds = !LIST_EMPTY(&connection_holds);
+    fork_unlock();
+    return status == 0 || (!holds && (status == -ENOENT || status == -ECONNREFUSED));
 }
 
 bool connection_is_alive(void) {
@@ -387,7 +421,7 @@ int connection_attempt(call *call, instant deadline) {
     bool answered = unanswered == 0;
     call->queued = status == -EINPROGRESS || !answered;
     if (call->hold)
-        status = update_hold(call->hold, &call->reply, status);
+        status = update_hold(call, status);
     if (status < 0 && status != -EINPROGRESS)
         fd_list_close(&call->reply_fds);
     wait_defer_interrupts(true);

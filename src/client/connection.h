@@ -5,6 +5,8 @@
 #include "base/socket.h"
 #include "client/hold.h"
 
+#include <limits.h>
+
 typedef struct call {
     daemon_request request;
     fd_list request_fds;  /* stay the caller's */
@@ -13,7 +15,8 @@ typedef struct call {
     bool anonymous;       /* the turns of the calling thread do not enclose it */
     bool passive;         /* it is not worth a new connection */
     bool starts_none;     /* nor a new daemon */
-    bool queued;
+    bool returns;         /* only to the socket of the last connection */
+    bool sent, queued;
     daemon_reply reply;
     fd_list reply_fds; /* the caller's after a success */
 } call;
@@ -40,6 +43,9 @@ void connection_withdraw(const call *queued);
 void connection_release(hold *hold);
 bool connection_retry_releases(void);
 
+/* If the connection has gone, makes another. False if that must be repeated. */
+bool connection_return(void);
+
 /* False if the daemon is known to have gone. It sends nothing. */
 bool connection_is_alive(void);
 
@@ -56,5 +62,6 @@ void connection_watch_forks(void);
 /* Read under fork_lock(). */
 extern LIST_HEAD(hold_list, hold) connection_holds;
 
-/* Connects to the daemon's socket, starting a daemon if the settings allow. Gives an fd. */
-int daemon_dial(bool may_start, instant deadline);
+/* Connects to the daemon's socket, starting a daemon if the settings allow. Gives an fd, and
+ * with it the path. */
+int daemon_dial(bool may_start, char reached[PATH_MAX], instant deadline);

@@ -93,7 +93,7 @@ static bool is_absent(int status) {
     return status == -ENOENT || status == -ECONNREFUSED;
 }
 
-int daemon_dial(bool may_start, instant deadline) {
+int daemon_dial(bool may_start, char reached[PATH_MAX], instant deadline) {
     char path[PATH_MAX];
     int status = settings_socket_path(path);
     if (status < 0)
@@ -117,5 +117,8 @@ int daemon_dial(bool may_start, instant deadline) {
             fd = status < 0 ? status : unix_connect(path, SOCK_SEQPACKET, deadline);
         }
     }
-    return fd < 0 ? fail_while(fd, "cannot reach the daemon") : fd;
+    if (fd < 0)
+        return fail_while(fd, "cannot reach the daemon");
+    text_copy(reached, PATH_MAX, path);
+    return fd;
 }

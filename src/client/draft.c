@@ -84,12 +84,16 @@ int carpool_segment_publish(carpool_segment *draft, bool writable) {
         status = fail(EINVAL, "it has no memory yet");
     if (status == 0)
         status = encode_table(&draft->table, &call.request_fds);
+    bool has_table = call.request_fds.count;
+    call.request.flags |= has_table ? FLAG_TABLE : 0;
     if (status == 0)
         status = hold_drain(draft->hold);
     if (status == 0 && !writable)
         status = seal(draft->hold);
+    fd_list_add(&call.request_fds, draft->hold->extent.fd); /* for a daemon that did not make it */
     if (status == 0)
         status = connection_call(&call, draft->timeout);
+    call.request_fds.count = has_table;
     fd_list_close(&call.request_fds);
     draft->info.writable = draft->hold->access == CARPOOL_READ_WRITE;
     if (status < 0)

@@ -2,7 +2,6 @@
  * from that request to the end of the wake. While the request is queued, it is unlocked. */
 #include "base/error.h"
 #include "base/fork.h"
-#include "client/agent.h"
 #include "client/buffer.h"
 #include "client/saving.h"
 #include "client/sleep.h"
@@ -25,10 +24,7 @@ static int wake_one(hold *hold) {
     int status = call_set_device(&call, hold->device);
     if (status == 0)
         status = connection_call(&call, 0);
-    if (status < 0)
-        return status;
-    hold_set_state(hold, HOLD_IN_TRANSIT);
-    return hold_receive(&call, hold->access, 0);
+    return status < 0 ? status : hold_receive(&call, hold->access, 0);
 }
 
 static int wake_all(const selection *chosen) {
@@ -129,9 +125,7 @@ int carpool_group_wake(carpool_group *group, double timeout, const carpool_wake_
 /* A turn's handle is its hold. */
 static int begin_turn(waking *job, const turn_origin *origin, carpool_turn **turn) {
     call *call = &job->call;
-    int status = agent_start();
-    if (status == 0)
-        status = hold_create(job->group, &call->hold);
+    int status = hold_create(job->group, &call->hold);
     if (status == 0) {
         call->anonymous = true;
         call->request = (daemon_request){.operation = DAEMON_TURN,

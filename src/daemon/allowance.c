@@ -13,7 +13,7 @@ uint64_t allocated_by(const state *state, const account *account, const char *uu
          each = LIST_NEXT(each, link)) {
         payers payers = each->tenant->job->payers;
         uint64_t own = atomic_load_explicit(&each->seat->allocated, memory_order_seq_cst);
-        if (payers.job == account || payers.user == account)
+        if (payers_include(&payers, account))
             bytes = MIN(bytes + MIN(own, LARGEST_EXTENT), (uint64_t)INT64_MAX / 2);
     }
     return bytes;
@@ -34,17 +34,19 @@ static uint64_t quota_on(const account *account, const pool *pool, uint64_t size
 bool passenger_has_quota(const passenger *passenger) {
     const pool *pool = pool_of(&passenger->tenant->state->ledger, passenger->vehicle->uuid);
     payers payers = passenger->tenant->job->payers;
-    return MIN(quota_on(payers.job, pool, 0), quota_on(payers.user, pool, 0)) != UINT64_MAX;
+    for (size_t i = 0; i < PAYERS; i++)
+        if (quota_on(payers.all[i], pool, 0) != UINT64_MAX)
+            return true;
+    return false;
 }
 
 int serve_measure(exchange *exchange) {
     const state *state = exchange->tenant->state;
     const char *uuid = exchange->request.device;
     const pool *pool = pool_of(&state->ledger, uuid);
-    payers payers = exchange->tenant->job->payers;
-    const account *const accounts[] = {payers.job, payers.user};
+    account *const *accounts = exchange->tenant->job->payers.all;
     allowance result = {UINT64_MAX, INT64_MAX, pool ? pool->capacity : 0};
-    for (size_t i = 0; i < COUNT_OF(accounts); i++) {
+    for (size_t i = 0; i < PAYERS; i++) {
         uint64_t limit = quota_on(accounts[i], pool, exchange->request.size);
         uint64_t used = allocated_by(state, accounts[i], uuid);
         used += pool ? accounts[i]->used[pool->index] : 0;

@@ -75,6 +75,13 @@ bool ballast_make_way(pool *pool, uint64_t bytes, extent_handle *handle) {
     return fits;
 }
 
+void ballast_visit_fds(const pool *pool, void (*visit)(int, void *), void *context) {
+    const ballast *each = NULL;
+    SLIST_FOREACH(each, &pool->ballast, link)
+    if (each->handle.fd >= 0)
+        visit(each->handle.fd, context);
+}
+
 void ballast_clear(pool *pool) {
     while (!SLIST_EMPTY(&pool->ballast))
         drop_piece(pool);

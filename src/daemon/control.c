@@ -1,5 +1,6 @@
 /* Acting on a job from outside: its settings, and putting it to sleep or waking it. */
 #include "base/error.h"
+#include "daemon/keeping.h"
 #include "daemon/orders.h"
 #include "daemon/queue.h"
 #include "daemon/scheduler.h"
@@ -16,6 +17,9 @@ int serve_set(exchange *exchange) {
         status = fail(EINVAL, "the quota has an unknown unit");
     if (status == 0 && MAX(request->job_share, request->job_max_share) > MAX_SHARE)
         status = fail(EINVAL, "a share is out of range");
+    int32_t ceiling = state->doors[exchange->tenant->who.door].max_priority;
+    if (status == 0 && (request->flags & FLAG_PRIORITY) && request->job_priority > ceiling)
+        status = fail(EACCES, "this socket of the daemon allows a priority of at most %d", ceiling);
     if (status != 0)
         return status;
     if (request->flags & FLAG_PRIORITY)
@@ -32,6 +36,7 @@ int serve_set(exchange *exchange) {
         order_trim(each, clock_now());
     state->configured_jobs += !job->configured;
     job->configured = true;
+    keep_job(job);
     queue_notice_all(state);
     scheduler_review(state);
     return 0;

@@ -2,7 +2,7 @@
  * that outlives its job is still charged to its user. */
 #include "base/error.h"
 #include "base/text.h"
-#include "daemon/tenant.h"
+#include "daemon/keeping.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -30,13 +30,24 @@ static int find_user(state *state, uint64_t uid, user **found) {
     if (!fresh)
         return fail_no_memory();
     *fresh = (user){.uid = uid};
-    if (account_create(&fresh->account) != 0 || !tsearch(fresh, &state->users, compare_ids)) {
+    if (account_create(uid, &fresh->account) != 0 || !tsearch(fresh, &state->users, compare_ids)) {
         account_drop(fresh->account);
         free(fresh);
         return fail_no_memory();
     }
     apply_quota_rules(state, fresh);
     *found = fresh;
+    return 0;
+}
+
+int payers_find(state *state, uid_t uid, unsigned door, payers *found) {
+    user *user = NULL;
+    int status = find_user(state, uid, &user);
+    if (status != 0)
+        return status;
+    found->user = user->account;
+    found->door = state->doors[door].account;
+    found->usage = &user->usages[door];
     return 0;
 }
 
@@ -49,17 +60,18 @@ void users_clear(state *state) {
     tdestroy(state->users, destroy_user);
 }
 
-static int job_create(tenant *tenant, const char *name, bool named, job **created) {
-    user *user = NULL;
-    int status = find_user(tenant->state, tenant->who.uid, &user);
-    if (status != 0)
-        return status;
+int job_create(tenant *tenant, uint64_t id, const char *name, bool named, job **created) {
+    const credentials *who = &tenant->who;
     job *fresh = malloc(sizeof *fresh);
     if (!fresh)
         return fail_no_memory();
-    *fresh = (job){.named = named, .uid = tenant->who.uid, .payers.user = user->account};
+    *fresh = (job){.named = named,
+                   .uid = who->uid,
+                   .door = who->door,
+                   .priority = MIN(tenant->state->doors[who->door].max_priority, 0)};
     text_copy(fresh->name, sizeof fresh->name, name);
-    if (account_create(&fresh->payers.job) != 0) {
+    if (payers_find(tenant->state, who->uid, who->door, &fresh->payers) != 0 ||
+        account_create(id, &fresh->payers.job) != 0) {
         free(fresh);
         return -ENOMEM;
     }
@@ -69,17 +81,24 @@ static int job_create(tenant *tenant, const char *name, bool named, job **create
     return 0;
 }
 
+void job_admit(job *job, tenant *tenant) {
+    LIST_INSERT_HEAD(&job->tenants, tenant, job_link);
+    tenant->job = job;
+}
+
 int job_join(tenant *tenant, const char *name, bool named, uint64_t run) {
     job *found = named ? LIST_FIRST(&tenant->state->named_jobs) : NULL;
-    while (found &&
-           (found->uid != tenant->who.uid || found->run != run || strcmp(found->name, name) != 0))
+    while (found && (found->uid != tenant->who.uid || found->door != tenant->who.door ||
+                     found->run != run || strcmp(found->name, name) != 0))
         found = LIST_NEXT(found, link);
-    int status = found ? 0 : job_create(tenant, name, named, &found);
-    if (status != 0)
-        return status;
-    LIST_INSERT_HEAD(&found->tenants, tenant, job_link);
-    found->run = run;
-    tenant->job = found;
+    if (!found) {
+        int status = job_create(tenant, ++tenant->state->ledger.last_id, name, named, &found);
+        if (status != 0)
+            return status;
+        found->run = run;
+        keep_job(found);
+    }
+    job_admit(found, tenant);
     return 0;
 }
 
@@ -93,12 +112,14 @@ void job_leave(tenant *tenant) {
     if (job->named)
         LIST_REMOVE(job, link);
     tenant->state->configured_jobs -= job->configured;
+    keep_no_job(job);
     account_drop(job->payers.job);
     free(job);
 }
 
 bool tenant_is_superseded(const tenant *anchor) {
-    const tenant *later = anchor->anchored && anchor->who.pid ? TAILQ_NEXT(anchor, link) : NULL;
+    const tenant *later =
+        (anchor->anchored || anchor->absent) && anchor->who.pid ? TAILQ_NEXT(anchor, link) : NULL;
     while (later && !(later->job && later->who.pid == anchor->who.pid))
         later = TAILQ_NEXT(later, link);
     return later;
@@ -111,6 +132,10 @@ static bool answers_to(const tenant *tenant, const char *name) {
                                                   : strcmp(tenant->job->name, name) == 0);
 }
 
+static bool may_control(const credentials *who, const job *job) {
+    return (who->uid == job->uid && (!who->door || who->door == job->door)) || may_administer(who);
+}
+
 int job_find(const tenant *asker, const char *name, job **found) {
     const tenant *each = NULL, *match = NULL, *foreign = NULL;
     if (!*name) {
@@ -120,7 +145,7 @@ int job_find(const tenant *asker, const char *name, job **found) {
     TAILQ_FOREACH(each, &asker->state->tenants, link) {
         if (!answers_to(each, name))
             continue;
-        if (each->who.uid != asker->who.uid && !may_administer(&asker->who))
+        if (!may_control(&asker->who, each->job))
             foreign = each;
         else if (match && match->job != each->job)
             return fail(EINVAL, "several jobs have that name, such as pids %d and %d; give a pid",
@@ -128,6 +153,8 @@ int job_find(const tenant *asker, const char *name, job **found) {
         else
             match = each;
     }
+    if (!match && foreign && foreign->who.uid == asker->who.uid)
+        return fail(EACCES, "it came by another of the daemon's sockets");
     if (!match && foreign)
         return fail(EACCES, "it belongs to uid %u", foreign->who.uid);
     if (!match)

@@ -2,6 +2,8 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "daemon/keeping.h"
+#include "device/driver.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -15,11 +17,16 @@ void ledger_add_pool(ledger *ledger, const finding *facts) {
     TAILQ_INIT(&fresh->dormant);
 }
 
-void ledger_read_survey(ledger *ledger) {
-    survey_read(&ledger->survey);
-    for (size_t i = 0; ledger->survey.done && i < ledger->survey.count; i++)
+void ledger_add_found_pools(ledger *ledger) {
+    for (size_t i = 0; i < ledger->survey.count; i++)
         if (!*ledger->survey.findings[i].problem)
             ledger_add_pool(ledger, &ledger->survey.findings[i]);
+}
+
+void ledger_read_survey(ledger *ledger) {
+    survey_read(&ledger->survey);
+    if (ledger->survey.done)
+        ledger_add_found_pools(ledger);
 }
 
 int ledger_find_pool(ledger *ledger, const char *device, pool **found) {
@@ -46,10 +53,11 @@ int pool_create(pool *pool, uint64_t bytes, extent_handle *handle) {
     return status != 0 ? status : device->operations->create(device, bytes, handle);
 }
 
-int account_create(account **created) {
+int account_create(uint64_t id, account **created) {
     *created = calloc(1, sizeof **created);
     if (!*created)
         return fail_no_memory();
+    (*created)->id = id;
     (*created)->references = 1;
     return 0;
 }
@@ -105,6 +113,7 @@ static void forget(ledger *ledger, extent *extent) {
 void ledger_drop(ledger *ledger, extent *extent) {
     if (!extent || --extent->references)
         return;
+    publication_end(extent);
     if (extent->copy && --extent->copy->references == 0)
         forget(ledger, extent->copy);
     forget(ledger, extent);
@@ -114,27 +123,51 @@ void extent_charge(extent *extent, payers payers) {
     extent->resident = true;
     extent->payers = payers;
     extent->pool->used += extent->bytes;
-    payers.job->used[extent->pool->index] += extent->bytes;
-    payers.user->used[extent->pool->index] += extent->bytes;
-    payers.job->references++;
-    payers.user->references++;
+    for (size_t i = 0; i < PAYERS; i++) {
+        payers.all[i]->used[extent->pool->index] += extent->bytes;
+        payers.all[i]->references++;
+    }
 }
 
 int extent_realise(extent *extent, payers payers) {
     extent_charge(extent, payers);
     extent->empty = extent->movable;
-    if (ballast_make_way(extent->pool, extent->bytes, &extent->handle))
-        return 0;
-    int status = pool_create(extent->pool, extent->bytes, &extent->handle);
+    int status = ballast_make_way(extent->pool, extent->bytes, &extent->handle)
+                     ? 0
+                     : pool_create(extent->pool, extent->bytes, &extent->handle);
     if (status < 0)
         extent_evict(extent);
+    else
+        payers.usage->files++;
+    return status;
+}
+
+bool extent_has_handle(const extent *extent) {
+    return extent->handle.fd >= 0 || extent->handle.has_native;
+}
+
+void extent_adopt_fd(extent *extent, int fd) {
+    extent->handle.fd = fd;
+    extent->payers.usage->files += fd >= 0;
+}
+
+int extent_make_keepable(extent *extent) {
+    const device *device = extent->pool->device;
+    if (extent->handle.fd >= 0 || !extent->handle.has_native || device->kind->driver->identify)
+        return 0;
+    extent_handle exported = NO_EXTENT;
+    int status = device->operations->export(device, &extent->handle, true, 0, &exported);
+    extent->handle.fd = exported.fd;
     return status;
 }
 
 void extent_release_handle(extent *extent) {
-    /* Without its driver, the daemon can have only an fd that a tenant declared. */
+    if (!extent_has_handle(extent))
+        return;
+    /* Without its driver, the daemon can have only an fd that it was given. */
     const device *device = extent->pool->device ? extent->pool->device : &host_device;
     device->operations->release(device, &extent->handle);
+    extent->payers.usage->files--;
 }
 
 static void set_dormant(extent *extent, bool dormant) {
@@ -152,11 +185,15 @@ void extent_evict(extent *extent) {
     set_dormant(extent, false);
     extent->resident = false;
     extent->pool->used -= extent->bytes;
-    extent->payers.job->used[extent->pool->index] -= extent->bytes;
-    extent->payers.user->used[extent->pool->index] -= extent->bytes;
-    account_drop(extent->payers.job);
-    account_drop(extent->payers.user);
+    for (size_t i = 0; i < PAYERS; i++) {
+        extent->payers.all[i]->used[extent->pool->index] -= extent->bytes;
+        account_drop(extent->payers.all[i]);
+    }
     extent->payers = (payers){0};
+    if (extent->publication && !extent->empty) {
+        keep_extent(extent);
+        keeping_await_release(extent);
+    }
 }
 
 void extent_review(extent *extent) {

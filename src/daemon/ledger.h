@@ -27,17 +27,35 @@ typedef struct quota {
     uint64_t value;
 } quota;
 
-/* A job's or a user's. */
+/* A job's, a user's or a door's. */
 typedef struct account {
+    uint64_t id; /* the job's id, the uid, or the door's index */
     unsigned references;
     quota each; /* for every pool that has none of its own */
     quota quotas[MAX_DEVICES];
     uint64_t used[MAX_DEVICES];
 } account;
 
+/* What a user takes of the daemon itself, through one door. See usage.c. */
+typedef struct usage {
+    unsigned connections, names, holds, files;
+} usage;
+
+#define PAYERS 3
+
 typedef struct payers {
-    account *job, *user;
+    union {
+        struct {
+            account *job, *user, *door;
+        };
+        account *all[PAYERS];
+    };
+    usage *usage;
 } payers;
+
+static inline bool payers_include(const payers *payers, const account *account) {
+    return account == payers->job || account == payers->user || account == payers->door;
+}
 
 typedef struct extent {
     uint64_t id; /* first, for compare_ids() */
@@ -51,6 +69,8 @@ typedef struct extent {
     payers payers; /* while it is resident */
     uint64_t key;  /* 0 unless it has been lent */
     bool named;
+    struct publication *publication; /* NULL unless it has been published */
+    SLIST_ENTRY(extent) orphan_link; /* see state->orphans */
     bool declared; /* an earlier daemon granted it to attachments, so this one has no handle */
 
     /* A read-only segment on a card can leave it, once a tenant has filled a copy on the host. */
@@ -76,6 +96,9 @@ typedef struct ledger {
 /* Gives it what is free, less a margin for everything else on the device. */
 void ledger_add_pool(ledger *ledger, const finding *facts);
 
+/* Adds the pools that a finished survey has found. */
+void ledger_add_found_pools(ledger *ledger);
+
 /* Reads from the survey, and adds the pools once that is done. */
 void ledger_read_survey(ledger *ledger);
 
@@ -87,7 +110,7 @@ int pool_load_driver(pool *pool, const device **found);
 /* Makes physical memory that nothing is charged for. */
 int pool_create(pool *pool, uint64_t bytes, extent_handle *handle);
 
-int account_create(account **created);
+int account_create(uint64_t id, account **created);
 void account_drop(account *account);
 
 /* A NULL pool stands for each. */
@@ -108,6 +131,13 @@ void extent_charge(extent *extent, payers payers);
 int extent_realise(extent *extent, payers payers);
 void extent_evict(extent *extent);
 
+/* Takes over an fd as the handle of a resident extent that has none. */
+void extent_adopt_fd(extent *extent, int fd);
+bool extent_has_handle(const extent *extent);
+
+/* Gives the handle an fd, which a keeper can hold, unless the driver shares by token. */
+int extent_make_keepable(extent *extent);
+
 /* Lets go of the daemon's own handle. */
 void extent_release_handle(extent *extent);
 
@@ -119,4 +149,5 @@ bool ballast_is_short(const pool *pool);
 int ballast_add_piece(pool *pool);
 /* Makes way for an extent that has just been charged. True if a piece can be that extent. */
 bool ballast_make_way(pool *pool, uint64_t bytes, extent_handle *handle);
+void ballast_visit_fds(const pool *pool, void (*visit)(int fd, void *), void *context);
 void ballast_clear(pool *pool);

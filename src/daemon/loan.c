@@ -2,6 +2,7 @@
  * so it gives the peer a key, and the peer comes here for the handle. */
 #include "base/error.h"
 #include "base/file.h"
+#include "daemon/keeping.h"
 #include "daemon/request.h"
 
 int serve_lend(exchange *exchange, tenant_hold *hold) {
@@ -11,6 +12,7 @@ int serve_lend(exchange *exchange, tenant_hold *hold) {
     int status = 0;
     while (status == 0 && !extent->key)
         status = random_fill(&extent->key, sizeof extent->key);
+    keep_extent(extent);
     exchange->reply.extent = extent->id;
     exchange->reply.token = extent->key;
     return status;

@@ -1,6 +1,7 @@
 /* The requests that grant and name memory. */
 #include "base/error.h"
 #include "base/file.h"
+#include "base/fork.h"
 #include "base/text.h"
 #include "daemon/room.h"
 #include "device/host.h"
@@ -86,6 +87,8 @@ static int choose_pool(exchange *exchange, const name_entry *entry, pool **chose
         if (entry->segments[i].extent)
             found = &ledger->pools[i];
     }
+    for (size_t i = 0; i < ledger->pool_count && !found; i++)
+        found = entry->segments[i].lost ? &ledger->pools[i] : NULL;
     *chosen = found ? found : &ledger->pools[0];
     return 0;
 }
@@ -114,6 +117,12 @@ static int attach(exchange *exchange, tenant_hold *hold, const segment *segment)
     return reply_with_handle(exchange, hold, writable);
 }
 
+static int refuse_stranger(const tenant *tenant, const segment *segment, const char *verb) {
+    return tenant->who.uid == segment->owner
+               ? fail(EACCES, "only those who come by its creator's socket may %s it", verb)
+               : fail(EACCES, "only its owner, uid %u, may %s it", segment->owner, verb);
+}
+
 static int check_may_publish(const tenant *tenant, const tenant_hold *hold) {
     const segment *segment = &hold->name->segments[hold->pool->index];
     int status = check_may_create_in(&tenant->who, hold->name->name_space);
@@ -122,12 +131,14 @@ static int check_may_publish(const tenant *tenant, const tenant_hold *hold) {
     if (segment->extent && !hold->replace)
         return fail(EEXIST, "it exists already; remove or replace it");
     if (segment->extent && !may_remove(&tenant->who, segment))
-        return fail(EACCES, "only its owner, uid %u, may replace it", segment->owner);
-    return 0;
+        return refuse_stranger(tenant, segment, "replace");
+    return tenant_check_usage(tenant, (usage){.names = 1});
 }
 
 static int begin_draft(exchange *exchange, tenant_hold *hold) {
     int status = check_may_publish(exchange->tenant, hold);
+    if (status == 0) /* a tenant that is not yet back may be creating it */
+        status = queue_await_recovery(exchange);
     if (status < 0)
         return status;
     hold_set(hold, HOLD_DRAFT, NULL);
@@ -146,6 +157,8 @@ static int wait_or_refuse(exchange *exchange, tenant_hold *hold, const segment *
         error_set("its newest version is %llu", (unsigned long long)segment->version);
     else if (segment->drafts)
         error_set("process %d is still creating it", segment->creator);
+    else if (segment->lost)
+        error_set("it was lost when the daemon died, for its card's driver cannot keep memory");
     else
         error_set("there is no such segment in namespace %s; see 'carpool ls'",
                   hold->name->name_space);
@@ -154,9 +167,13 @@ static int wait_or_refuse(exchange *exchange, tenant_hold *hold, const segment *
     if (!(flags & FLAG_WAIT))
         return flags & FLAG_CLAIM ? -ETIMEDOUT : -ENOENT;
     text_copy(exchange->reply.text, sizeof exchange->reply.text, carpool_error());
-    int fd = name_watch(hold->name);
+    int fd = tenant_check_usage(exchange->tenant, (usage){.files = FILES_OF_A_WATCH});
+    if (fd == 0)
+        fd = name_watch(hold->name);
     if (fd < 0)
         return fd;
+    hold->watches = true;
+    exchange->tenant->usage->files += FILES_OF_A_WATCH;
     fd_list_add(&exchange->reply_fds, fd);
     hold_set(hold, HOLD_WAIT, NULL);
     reply_describe(exchange, hold);
@@ -180,26 +197,61 @@ int serve_open(exchange *exchange, tenant_hold *hold) {
     return wait_or_refuse(exchange, hold, segment);
 }
 
-int serve_publish(exchange *exchange, tenant_hold *hold) {
-    tenant *tenant = exchange->tenant;
-    fd_list *fds = &exchange->request_fds;
-    if (!hold->extent)
-        return fail(EINVAL, "it has no memory yet");
-    bool writable = exchange->request.flags & FLAG_WRITABLE;
-    const extent_handle *handle = &hold->extent->handle;
-    if (handle->fd < 0 && !handle->has_native)
+/* An earlier daemon may have made it. This one reopens a memfd with its own rights, so that must
+ * not be just any file. A card's fd is only passed on. */
+static int ensure_handle(extent *extent, fd_list *fds) {
+    if (extent_has_handle(extent))
+        return extent_make_keepable(extent);
+    if (!fds->count)
         return fail(ESTALE, "its memory was made by a daemon that has gone");
-    if (hold->pool->facts.on_host && host_is_sealed(handle->fd) == writable)
-        return fail(EINVAL, writable ? "it is already sealed" : "it is not sealed");
-    if (fds->count && !blob_is_valid(fds->fds[0], TABLE_LIMIT))
-        return fail(EINVAL, "its table is not sealed, or is too large");
-    int status = check_may_publish(tenant, hold);
+    if (extent->pool->facts.on_host && !host_is_genuine(fds->fds[0], extent->size))
+        return fail(EINVAL, "it is not pool memory");
+    extent_adopt_fd(extent, fd_list_take(fds));
+    return 0;
+}
+
+static int publish(exchange *exchange, tenant_hold *hold, int *table) {
+    tenant *tenant = exchange->tenant;
+    extent *extent = hold->extent;
+    bool writable = exchange->request.flags & FLAG_WRITABLE;
+    if (hold->kind != HOLD_DRAFT)
+        return fail(EINVAL, "it is no longer a draft");
+    if (!extent)
+        return fail(EINVAL, "it has no memory yet");
+    int status = ensure_handle(extent, &exchange->request_fds);
     if (status < 0)
         return status;
-    names_publish(&tenant->state->names, hold->name, hold->extent, fd_list_take(fds), &tenant->who,
-                  exchange->request.mode, writable);
-    hold_set(hold, HOLD_ATTACHMENT, hold->extent);
-    name_describe(hold->name, hold->pool, &exchange->reply.segment);
+    if (hold->pool->facts.on_host && host_is_sealed(extent->handle.fd) == writable)
+        return fail(EINVAL, writable ? "it is already sealed" : "it is not sealed");
+    if (*table >= 0 && !blob_is_valid(*table, TABLE_LIMIT))
+        return fail(EINVAL, "its table is not sealed, or is too large");
+    segment as = {.extent = extent,
+                  .table_fd = -1,
+                  .version = hold->name->segments[hold->pool->index].version + 1,
+                  .owner = tenant->who.uid,
+                  .group = tenant->who.gid,
+                  .mode = exchange->request.mode & 0777,
+                  .door = tenant->who.door,
+                  .writable = writable};
+    status = check_may_publish(tenant, hold);
+    if (status == 0)
+        status = publication_begin(&tenant->state->names, hold->name, &as, tenant->usage);
+    if (status != 0)
+        return status;
+    names_publish(extent, *table);
+    *table = -1;
+    hold_set(hold, HOLD_ATTACHMENT, extent);
+    return 0;
+}
+
+int serve_publish(exchange *exchange, tenant_hold *hold) {
+    int table = exchange->request.flags & FLAG_TABLE ? fd_list_take(&exchange->request_fds) : -1;
+    int status = hold->was_draft ? 0 : publish(exchange, hold, &table);
+    fd_close(&table);
+    if (status != 0)
+        return status;
+    hold->was_draft = false;
+    publication_describe(hold->extent->publication, &exchange->reply.segment);
     reply_describe(exchange, hold);
     return 0;
 }
@@ -218,10 +270,12 @@ static int unpublish(exchange *exchange, name_entry *entry) {
     if (status < 0)
         return status;
     segment *segment = &entry->segments[pool->index];
-    if (!segment->extent)
-        return fail(ENOENT, "there is no such segment in namespace %s", entry->name_space);
+    if (!segment->extent && !segment->lost)
+        return exchange->request.flags & FLAG_REPEATED
+                   ? 0
+                   : fail(ENOENT, "there is no such segment in namespace %s", entry->name_space);
     if (!may_remove(&exchange->tenant->who, segment))
-        return fail(EACCES, "only its owner, uid %u, may remove it", segment->owner);
+        return refuse_stranger(exchange->tenant, segment, "remove");
     names_unpublish(&exchange->tenant->state->names, entry, segment);
     queue_notice_change(exchange->tenant->state);
     return 0;

@@ -4,6 +4,7 @@
 #include "base/fork.h"
 #include "base/text.h"
 #include "base/util.h"
+#include "daemon/keeping.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -57,22 +58,18 @@ void names_drop(names *names, name_entry *entry) {
     free(entry);
 }
 
-static struct {
+typedef struct tour {
     void (*visit)(const name_entry *, void *);
     void *context;
-} walk; /* twalk_r() is too new for some C libraries that we build on */
+} tour;
 
-static void visit_node(const void *node, VISIT when, int depth) {
-    (void)depth;
-    if (when == postorder || when == leaf)
-        walk.visit(*(const name_entry *const *)node, walk.context);
+static void visit_entry(void *entry, void *context) {
+    const tour *tour = context;
+    tour->visit(entry, tour->context);
 }
 
 void names_walk(const names *names, void (*visit)(const name_entry *, void *), void *context) {
-    walk.visit = visit;
-    walk.context = context;
-    twalk(names->entries, visit_node);
-    walk.context = NULL;
+    tree_walk(names->entries, visit_entry, &(tour){visit, context});
 }
 
 void names_clear(names *names) {
@@ -85,37 +82,68 @@ void names_clear(names *names) {
     }
 }
 
-void names_publish(names *names, name_entry *entry, extent *extent, int table_fd,
-                   const credentials *who, uint32_t mode, bool writable) {
-    segment *segment = &entry->segments[extent->pool->index];
-    names_unpublish(names, entry, segment);
+int publication_begin(names *names, name_entry *entry, const segment *as, usage *usage) {
+    extent *extent = as->extent;
+    if (!(extent->publication = malloc(sizeof(publication))))
+        return fail_no_memory();
+    *extent->publication = (publication){names, entry, *as, usage};
     entry->references++;
-    extent->references++;
-    names->published++;
-    extent->named = true;
-    extent->movable = !writable && !extent->pool->facts.on_host;
-    segment->extent = extent;
-    segment->table_fd = table_fd;
-    segment->version++;
-    segment->owner = who->uid;
-    segment->group = who->gid;
-    segment->mode = mode & 0777;
-    segment->writable = writable;
-    name_changed(entry);
+    usage->names++;
+    extent->movable = !as->writable && !extent->pool->facts.on_host;
+    uint64_t *newest = &entry->segments[extent->pool->index].version;
+    *newest = MAX(*newest, as->version);
+    return 0;
 }
 
-void names_unpublish(names *names, name_entry *entry, segment *segment) {
-    if (!segment->extent)
+void publication_end(extent *extent) {
+    publication *ending = extent->publication;
+    if (!ending)
+        return;
+    keep_no_extent(extent);
+    keeping_await_release(extent);
+    extent->publication = NULL;
+    ending->usage->names--;
+    names_drop(ending->names, ending->entry);
+    free(ending);
+}
+
+/* The caller has a reference to the entry. */
+static void retire(names *names, name_entry *entry, segment *segment) {
+    extent *extent = segment->extent;
+    entry->references -= segment->lost;
+    segment->lost = false;
+    if (!extent)
         return;
     /* Attachments have their own handles, and on the host they never need another. */
-    if (segment->extent->pool->facts.on_host)
-        extent_release_handle(segment->extent);
-    segment->extent->named = false;
-    ledger_drop(names->ledger, segment->extent);
+    if (extent->pool->facts.on_host)
+        extent_release_handle(extent);
+    extent->named = false;
     segment->extent = NULL;
     fd_close(&segment->table_fd);
     names->published--;
-    entry->references--; /* not the last: the caller has one */
+    if (extent->references > 1)
+        keep_extent(extent);
+    ledger_drop(names->ledger, extent);
+}
+
+/* The new one is kept before the old one goes, so the name survives a death between the two. */
+void names_publish(extent *extent, int table_fd) {
+    const publication *fresh = extent->publication;
+    segment *place = &fresh->entry->segments[extent->pool->index], old = *place;
+    *place = fresh->as;
+    place->table_fd = table_fd;
+    place->drafts = old.drafts;
+    place->creator = old.creator;
+    extent->references++;
+    extent->named = true;
+    fresh->names->published++;
+    keep_extent(extent);
+    retire(fresh->names, fresh->entry, &old);
+    name_changed(fresh->entry);
+}
+
+void names_unpublish(names *names, name_entry *entry, segment *segment) {
+    retire(names, entry, segment);
     name_changed(entry);
 }
 
@@ -131,17 +159,27 @@ void name_changed(name_entry *entry) {
     fd_close(&entry->change_pipe[1]);
 }
 
-void name_describe(const name_entry *entry, const pool *pool, segment_record *record) {
-    const segment *segment = &entry->segments[pool->index];
+void publication_describe(const publication *publication, segment_record *record) {
+    const segment *segment = &publication->as;
+    const name_entry *entry = publication->entry;
     *record = (segment_record){.size = segment->extent->size,
                                .version = segment->version,
                                .owner = segment->owner,
                                .mode = segment->mode,
-                               .attached = segment->extent->references - 1,
+                               .attached = segment->extent->references - segment->extent->named,
                                .writable = segment->writable};
-    text_copy(record->device, UUID_CAPACITY, pool->facts.uuid);
+    text_copy(record->device, UUID_CAPACITY, segment->extent->pool->facts.uuid);
     text_copy(record->name_space, NAMESPACE_CAPACITY, entry->name_space);
     text_copy(record->name, NAME_CAPACITY, entry->name);
+}
+
+void name_describe(const name_entry *entry, const pool *pool, segment_record *record) {
+    publication_describe(entry->segments[pool->index].extent->publication, record);
+}
+
+/* Behind a further door, root is most likely only a container's. */
+static bool is_root(const credentials *who) {
+    return who->uid == 0 && who->door == 0;
 }
 
 static bool is_in_group(const credentials *who, gid_t group) {
@@ -157,20 +195,21 @@ bool may_access(const credentials *who, const segment *segment, bool write) {
         rights >>= 6;
     else if (is_in_group(who, segment->group))
         rights >>= 3;
-    return who->uid == 0 || (rights & needed) == needed;
+    return is_root(who) || (rights & needed) == needed;
 }
 
 bool may_remove(const credentials *who, const segment *segment) {
-    return who->uid == segment->owner || may_administer(who);
+    return (who->uid == segment->owner && (!who->door || who->door == segment->door)) ||
+           may_administer(who);
 }
 
 int check_may_create_in(const credentials *who, const char *name_space) {
     bool numeric = name_space[strspn(name_space, "0123456789")] == '\0';
-    if (numeric && who->uid != 0 && strtoull(name_space, NULL, 10) != who->uid)
+    if (numeric && !is_root(who) && strtoull(name_space, NULL, 10) != who->uid)
         return fail(EACCES, "the namespace %s is another user's", name_space);
     return 0;
 }
 
 bool may_administer(const credentials *who) {
-    return who->uid == 0 || who->uid == geteuid();
+    return is_root(who) || (who->uid == geteuid() && who->door == 0);
 }

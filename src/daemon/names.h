@@ -1,4 +1,4 @@
-/* Names, and the segment that each stands for on each device. An entry lives while it has a segment
+/* Names, and the segment that each stands for on each device. An entry lives while a publication
  * or a hold refers to it, so version numbers carry on for as long as anyone can remember one. */
 #pragma once
 
@@ -12,6 +12,7 @@ typedef struct credentials {
     gid_t gid;
     gid_t *groups;
     size_t group_count;
+    unsigned door; /* which socket it came by; only at the first does anyone administer */
 } credentials;
 
 typedef struct segment {
@@ -21,7 +22,9 @@ typedef struct segment {
     uid_t owner;
     gid_t group;
     uint32_t mode;
+    unsigned door;
     bool writable;
+    bool lost; /* when a daemon died. This is a reference to the entry. */
     unsigned drafts;
     pid_t creator; /* of the latest draft */
 } segment;
@@ -41,6 +44,14 @@ typedef struct names {
     size_t published;
 } names;
 
+/* How an extent was published. It lasts as long as the extent, and is a reference to the entry. */
+typedef struct publication {
+    names *names;
+    name_entry *entry;
+    segment as; /* without the table */
+    usage *usage;
+} publication;
+
 /* Gives a reference, making the entry if need be. Drop it after a failure too, unless it is NULL.
  */
 int names_acquire(names *names, const char *name_space, const char *name, name_entry **entry);
@@ -50,16 +61,20 @@ void names_drop(names *names, name_entry *entry);
 void names_walk(const names *names, void (*visit)(const name_entry *, void *), void *context);
 void names_clear(names *names);
 
-/* Takes a reference to the extent, and the table fd. `who` and `mode` say who may attach. */
-void names_publish(names *names, name_entry *entry, extent *extent, int table_fd,
-                   const credentials *who, uint32_t mode, bool writable);
+/* The two steps of publishing. `as` has the extent, its version, and who may do what. The second
+ * takes a reference to the extent, and the table fd. */
+int publication_begin(names *names, name_entry *entry, const segment *as, usage *usage);
+void names_publish(extent *extent, int table_fd);
+/* Both do nothing where there is nothing to undo. The first also forgets a loss. */
 void names_unpublish(names *names, name_entry *entry, segment *segment);
+void publication_end(extent *extent);
 
 /* Gives a new fd that hangs up at the next name_changed(), or a failure. */
 int name_watch(name_entry *entry);
 void name_changed(name_entry *entry);
 
 void name_describe(const name_entry *entry, const pool *pool, segment_record *record);
+void publication_describe(const publication *publication, segment_record *record);
 
 bool may_access(const credentials *who, const segment *segment, bool write);
 bool may_remove(const credentials *who, const segment *segment);

@@ -16,8 +16,7 @@ static bool stands(const order *order, instant now) {
 static void give(tenant *tenant, order *order, order_kind kind, instant now) {
     if (!stands(order, now) || (order->kind != kind && !order->taken)) {
         *order = (struct order){.kind = kind, .serial = ++tenant->state->last_mark, .given = now};
-        if (tenant->bell >= 0)
-            socket_send(tenant->bell, "", 1, NULL); /* if it is full, it has been rung */
+        tenant_ring(tenant);
     }
     order->repeated = now;
 }
@@ -51,6 +50,7 @@ int serve_listen(exchange *exchange) {
         return fail_while(status, "in the daemon");
     tenant->spares = page;
     tenant->bell = fd_list_take(fds);
+    tenant_settle_in(exchange);
     return 0;
 }
 

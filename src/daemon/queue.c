@@ -70,6 +70,7 @@ void claim_begin(const exchange *exchange, claim *claim, instant now) {
         claim->short_pools = earlier->claim.short_pools;
         claim->short_for_job = earlier->claim.short_for_job;
         claim->short_for_user = earlier->claim.short_for_user;
+        claim->short_for_door = earlier->claim.short_for_door;
     }
     for (size_t i = 1; i < MAX_NESTING && claim->outers[i - 1]; i++)
         claim->outers[i] = outer_of(exchange->tenant, claim->outers[i - 1]);
@@ -109,7 +110,8 @@ static bool contends(const claim *waiting, const tenant_group *group, uint64_t p
     const job *theirs = waiting->group->tenant->job, *ours = group->tenant->job;
     return waiting->group != group &&
            (pools & (waiting->short_pools | (theirs == ours ? waiting->short_for_job : 0) |
-                     (theirs->uid == ours->uid ? waiting->short_for_user : 0)));
+                     (theirs->uid == ours->uid ? waiting->short_for_user : 0) |
+                     (theirs->door == ours->door ? waiting->short_for_door : 0)));
 }
 
 static bool may_join(const claim *claim, instant now) {
@@ -171,11 +173,15 @@ static int enqueue(exchange *exchange, waiter **added) {
         count += each->claim.group->tenant == exchange->tenant;
     if (count >= MAX_WAITERS_OF_A_TENANT)
         return fail(EMFILE, "this process has %d requests waiting", MAX_WAITERS_OF_A_TENANT);
+    int status = tenant_check_usage(exchange->tenant, (usage){.files = 1});
+    if (status < 0)
+        return status;
     waiter *fresh = malloc(sizeof *fresh);
     if (!fresh)
         return fail_no_memory();
     *fresh = (waiter){.ticket = exchange->request.ticket, .alarm = -1};
     TAILQ_INSERT_TAIL(waiters, fresh, link);
+    exchange->tenant->usage->files++;
     *added = fresh;
     return 0;
 }
@@ -203,6 +209,14 @@ int queue_wait(exchange *exchange, const claim *claim, waiter *behind) {
     return -EINPROGRESS;
 }
 
+int queue_await_recovery(exchange *exchange) {
+    if (explain_recovery(exchange->tenant->state) == 0)
+        return 0;
+    claim claim;
+    claim_begin(exchange, &claim, clock_now());
+    return queue_wait(exchange, &claim, NULL);
+}
+
 static void dequeue(state *state, waiter *leaving) {
     waiter *each = NULL;
     TAILQ_FOREACH(each, &state->waiters, link) {
@@ -213,6 +227,7 @@ static void dequeue(state *state, waiter *leaving) {
             each->behind = NULL;
     }
     TAILQ_REMOVE(&state->waiters, leaving, link);
+    leaving->claim.group->tenant->usage->files--;
     group_drop(leaving->claim.group);
     free(leaving);
 }

@@ -20,7 +20,7 @@ typedef struct claim {
     instant since;
 
     /* The pools that lack room, a bit each; and those in which only a quota does. */
-    uint64_t short_pools, short_for_job, short_for_user;
+    uint64_t short_pools, short_for_job, short_for_user, short_for_door;
     instant stalled_at;  /* when it was last found to need a turn to end */
     uint64_t sleeps_job; /* for 'carpool sleep': the job's id, which is only compared */
 } claim;
@@ -52,6 +52,9 @@ waiter *queue_find_rival(const claim *claim, bool has_room, instant now);
 
 /* Gives -EINPROGRESS, keeping the thread's message as the reason. `behind` may be NULL. */
 int queue_wait(exchange *exchange, const claim *claim, waiter *behind);
+
+/* Queues the request if tenants of an earlier daemon are awaited. */
+int queue_await_recovery(exchange *exchange);
 
 void queue_withdraw(const tenant *tenant, uint64_t ticket);
 void queue_forget_tenant(const tenant *tenant);

@@ -105,6 +105,8 @@ int refuse(const claim *claim, const limit *limit) {
                 size_format(limit->capacity - MIN(limit->used, limit->capacity)).text);
     if (limit->account == job->payers.job)
         text_append(text, sizeof text, "the job's quota of ");
+    else if (limit->account == job->payers.door)
+        text_append(text, sizeof text, "this socket's quota of ");
     else if (limit->account)
         text_append(text, sizeof text, "uid %u's quota of ", job->uid);
     text_append(text, sizeof text, "%s, and %s is needed", size_format(limit->capacity).text,

@@ -7,40 +7,6 @@
 #include <fcntl.h>
 #include <string.h>
 
-static int serve_hello(exchange *exchange) {
-    tenant *tenant = exchange->tenant;
-    if (exchange->request.version == 0)
-        return fail(EPROTO, "the hello has no protocol version");
-    char name[JOB_CAPACITY];
-    text_copy(name, sizeof name, exchange->request.name);
-    text_make_printable(name);
-    bool named = exchange->request.flags & FLAG_NAMED_JOB;
-    int status = tenant->job ? 0 : job_join(tenant, name, named, exchange->request.label);
-    if (status != 0)
-        return status;
-    tenant->version = MIN(exchange->request.version, DAEMON_PROTOCOL_VERSION);
-    exchange->reply.flags = tenant->job->described ? FLAG_DESCRIBED : 0;
-    return 0;
-}
-
-static int serve_anchor(exchange *exchange) {
-    exchange->tenant->anchored = true;
-    return 0;
-}
-
-static int serve_stop(exchange *exchange) {
-    state *state = exchange->tenant->state;
-    if (!may_administer(&exchange->tenant->who))
-        return fail(EACCES, "only the daemon's user or root may stop it");
-    if (state->names.published && !(exchange->request.flags & FLAG_ALL))
-        return fail(EBUSY, "the daemon holds %zu segment%s; see 'carpool ls --all', or use --force",
-                    state->names.published, state->names.published == 1 ? "" : "s");
-    fd_list_add(&exchange->reply_fds, state->exit_pipe[0]);
-    state->exit_pipe[0] = -1;
-    state->stopping = true;
-    return 0;
-}
-
 static int serve_release(exchange *exchange) {
     tenant_hold *hold = tenant_find_hold(exchange->tenant, exchange->request.hold);
     if (hold)
@@ -72,7 +38,7 @@ static const service services[] = {
     [DAEMON_ALLOC] = {NULL, serve_alloc, NEW_HOLD},
     [DAEMON_OPEN] = {NULL, serve_open, NEW_HOLD},
     [DAEMON_RESERVE] = {NULL, serve_reserve, DRAFT_HOLD},
-    [DAEMON_PUBLISH] = {NULL, serve_publish, DRAFT_HOLD},
+    [DAEMON_PUBLISH] = {NULL, serve_publish, ANY_HOLD},
     [DAEMON_RELEASE] = {.serve = serve_release},
     [DAEMON_DECLARE] = {NULL, serve_declare, NEW_HOLD},
     [DAEMON_REMOVE] = {.serve = serve_remove},
@@ -98,6 +64,8 @@ static const service services[] = {
     [DAEMON_ANCHOR] = {.serve = serve_anchor},
     [DAEMON_SEAT] = {.serve = serve_seat},
     [DAEMON_MEASURE] = {.serve = serve_measure},
+    [DAEMON_RESTART] = {.serve = serve_restart},
+    [DAEMON_EXAMINE] = {.serve = serve_examine},
     [DAEMON_OVERVIEW] = {.serve = serve_overview},
 };
 

@@ -12,10 +12,26 @@ typedef struct exchange {
     fd_list request_fds;
     daemon_reply reply;
     fd_list reply_fds;
+    tenant *replaced; /* an absent one, which the caller then destroys */
 } exchange;
 
 /* Checks the request, carries it out and fills in the reply. A refusal grants nothing. */
 void request_serve(exchange *exchange);
+
+/* arrival.c */
+int serve_hello(exchange *exchange);
+int serve_anchor(exchange *exchange);
+/* Keeps the tenant, and has it replace its absent self if it is ready to. */
+void tenant_settle_in(exchange *exchange);
+/* Gives -EINPROGRESS while tenants are awaited. */
+int explain_recovery(const state *state);
+
+/* service.c */
+int serve_stop(exchange *exchange);
+int serve_restart(exchange *exchange);
+int serve_examine(exchange *exchange);
+/* Fails if a restart would lose something. */
+int check_may_hand_over(const state *state, bool force);
 
 /* listing.c */
 int serve_devices(exchange *exchange);

@@ -1,6 +1,7 @@
 /* The requests that put holds to sleep and wake them, and that begin turns. */
 #include "base/error.h"
 #include "base/file.h"
+#include "daemon/keeping.h"
 #include "daemon/room.h"
 
 #include <stdlib.h>
@@ -107,6 +108,7 @@ static int make_copy(exchange *exchange, extent *original) {
         ledger_drop(ledger, copy);
     else
         original->copy = copy;
+    keep_extent(original); /* before it is filled, so that no other can be taken for filled */
     return status;
 }
 
@@ -134,5 +136,8 @@ int serve_filled(exchange *exchange, tenant_hold *hold) {
         extent->saved = extent->copy != NULL;
     else
         extent->empty = false;
+    if (extent->publication)
+        extent_make_keepable(extent); /* failing that, it comes back from its copy */
+    keep_extent(extent);
     return 0;
 }

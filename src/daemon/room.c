@@ -13,7 +13,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define LIMITS_OF_A_POOL 3
+#define LIMITS_OF_A_POOL (PAYERS + 1)
 
 static state *state_of(const claim *claim) {
     return claim->group->tenant->state;
@@ -23,7 +23,7 @@ static state *state_of(const claim *claim) {
 static bool next_limit(const claim *claim, size_t *index, limit *found) {
     ledger *ledger = &state_of(claim)->ledger;
     payers payers = claim->group->tenant->job->payers;
-    const account *const accounts[LIMITS_OF_A_POOL] = {payers.job, payers.user, NULL};
+    const account *const accounts[LIMITS_OF_A_POOL] = {payers.job, payers.user, payers.door, NULL};
     while (*index < ledger->pool_count * LIMITS_OF_A_POOL) {
         pool *pool = &ledger->pools[*index / LIMITS_OF_A_POOL];
         const account *account = accounts[(*index)++ % LIMITS_OF_A_POOL];
@@ -43,7 +43,7 @@ static bool next_limit(const claim *claim, size_t *index, limit *found) {
 }
 
 static bool is_paid_by(const limit *limit, payers payers) {
-    return !limit->account || limit->account == payers.job || limit->account == payers.user;
+    return !limit->account || payers_include(&payers, limit->account);
 }
 
 bool limit_covers(const limit *limit, const extent *extent) {
@@ -269,6 +269,7 @@ static int make_up(claim *claim, const limit *limit, instant now) {
     payers payers = claim->group->tenant->job->payers;
     uint64_t *shortages = limit->account == payers.job    ? &claim->short_for_job
                           : limit->account == payers.user ? &claim->short_for_user
+                          : limit->account                ? &claim->short_for_door
                                                           : &claim->short_pools;
     *shortages |= (uint64_t)1 << limit->pool->index;
     if (call_in_spares(claim, limit, now))
@@ -335,12 +336,19 @@ int room_admit(exchange *exchange, extent **extents, size_t count) {
     instant now = clock_now();
     claim claim;
     claim_begin(exchange, &claim, now);
+    unsigned absent = 0;
     for (size_t i = 0; i < count; i++) {
+        absent += !extents[i]->resident;
         uint64_t *need = &claim.need[extents[i]->pool->index];
         if (!extents[i]->resident && extents[i]->wanted_in != claim.mark)
             *need = MIN(*need + extents[i]->bytes, UINT64_MAX / 4);
         extents[i]->wanted_in = claim.mark;
     }
+    int status = tenant_check_usage(exchange->tenant, (usage){.files = absent});
+    if (status == 0 && absent)
+        status = queue_await_recovery(exchange);
+    if (status < 0)
+        return status;
     bool has_room = !next_limit(&claim, &(size_t){0}, &(limit){0});
     waiter *rival = claim.enters ? queue_find_rival(&claim, has_room, now) : NULL;
     if (rival) {
@@ -349,7 +357,7 @@ int room_admit(exchange *exchange, extent **extents, size_t count) {
         return queue_wait(exchange, &claim, rival);
     }
     error_set("memory is being given back");
-    int status = find_room(&claim, now);
+    status = find_room(&claim, now);
     if (status == 0)
         status = realise_squeezing(&claim, extents, count, now);
     return status == -EINPROGRESS ? queue_wait(exchange, &claim, NULL) : status;

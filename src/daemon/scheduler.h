@@ -7,10 +7,10 @@
 /* A busy seat that has not beaten for this long counts as idle. */
 #define SEAT_SILENCE (5 * HEARTBEAT)
 
-/* A user's seats on a device. */
+/* The seats on a device of a user who comes by one door. */
 typedef struct board {
     LIST_ENTRY(board) link;
-    uid_t uid;
+    const usage *owner;
     int fd;
     board_header *header;
     unsigned references;

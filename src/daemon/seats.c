@@ -53,7 +53,7 @@ static int join_party(passenger *passenger) {
     return 0;
 }
 
-static int board_create(uid_t uid, board **created) {
+static int board_create(const usage *owner, board **created) {
     board *fresh = calloc(1, sizeof *fresh);
     if (!fresh)
         return fail_no_memory();
@@ -65,17 +65,17 @@ static int board_create(uid_t uid, board **created) {
         free(fresh);
         return status;
     }
-    *fresh = (board){.uid = uid, .fd = fd, .header = header};
+    *fresh = (board){.owner = owner, .fd = fd, .header = header};
     *created = fresh;
     return 0;
 }
 
 static int join_board(passenger *passenger) {
     board *found = LIST_FIRST(&passenger->vehicle->boards);
-    while (found && found->uid != passenger->tenant->who.uid)
+    while (found && found->owner != passenger->tenant->usage)
         found = LIST_NEXT(found, link);
     if (!found) {
-        int status = board_create(passenger->tenant->who.uid, &found);
+        int status = board_create(passenger->tenant->usage, &found);
         if (status != 0)
             return status;
         LIST_INSERT_HEAD(&passenger->vehicle->boards, found, link);
@@ -117,11 +117,15 @@ int serve_seat(exchange *exchange) {
         count++;
     if (count >= (size_t)MAX_SEATS_OF_A_TENANT)
         return fail(ENOSPC, "a process can have at most %d seats", MAX_SEATS_OF_A_TENANT);
+    int status = tenant_check_usage(tenant, (usage){.files = FILES_OF_A_SEAT});
+    if (status < 0)
+        return status;
     if (!(fresh = malloc(sizeof *fresh)))
         return fail_no_memory();
+    tenant->usage->files += FILES_OF_A_SEAT;
     *fresh = (passenger){.tenant = tenant, .bell = -1, .heard = clock_now()};
     LIST_INSERT_HEAD(&tenant->passengers, fresh, tenant_link);
-    int status = join_vehicle(fresh, exchange->request.device);
+    status = join_vehicle(fresh, exchange->request.device);
     if (status == 0)
         status = join_party(fresh);
     if (status == 0)
@@ -167,6 +171,7 @@ void passenger_destroy(passenger *passenger) {
         free(vehicle->riders);
         free(vehicle);
     }
+    passenger->tenant->usage->files -= FILES_OF_A_SEAT;
     LIST_REMOVE(passenger, tenant_link);
     free(passenger);
 }

@@ -1,52 +1,16 @@
-/* The daemon's sockets, signals and event loop. */
+/* The daemon's start, its event loop and its end. */
+#include "daemon/server.h"
+
 #include "base/error.h"
-#include "base/fork.h"
-#include "base/settings.h"
-#include "base/text.h"
-#include "daemon/metrics.h"
+#include "base/file.h"
+#include "daemon/audit.h"
+#include "daemon/keeper/keeper.h"
+#include "daemon/keeping.h"
 #include "daemon/scheduler.h"
 
-#include <event2/event.h>
-#include <fcntl.h>
 #include <signal.h>
 #include <stdlib.h>
-#include <sys/file.h>
-#include <sys/resource.h>
-#include <sys/stat.h>
 #include <unistd.h>
-
-enum server_event {
-    ON_ACCEPT,
-    ON_ACCEPT_RETRY,
-    ON_IDLE,
-    ON_REFILL,
-    ON_SEATS,
-    ON_TERMINATE,
-    ON_INTERRUPT,
-    SERVER_EVENTS
-};
-
-typedef struct server {
-    const daemon_options *options;
-    state state;
-    char path[PATH_MAX];
-    int lock_fd;
-    int listener;
-    struct event_base *base;
-    struct event *events[SERVER_EVENTS];
-    struct event *surveying;
-    metrics *metrics;
-    LIST_HEAD(, client) clients;
-} server;
-
-typedef struct client {
-    LIST_ENTRY(client) link;
-    server *server;
-    tenant *tenant;
-    int fd;
-    int pidfd; /* a child may keep the socket open, so only this tells of the tenant's death */
-    struct event *readable, *died;
-} client;
 
 static struct timeval interval(double seconds) {
     long microseconds = (long)(seconds * 1e6);
@@ -55,9 +19,10 @@ static struct timeval interval(double seconds) {
 
 /* Connected tenants that hold nothing do not keep us: they reconnect by themselves. */
 static void review_idleness(server *server) {
-    struct timeval delay = interval(server->options->idle_exit);
-    if (server->options->idle_exit < 0 || server->state.holds || server->state.names.published ||
-        server->state.configured_jobs || !LIST_EMPTY(&server->state.vehicles))
+    const state *state = &server->state;
+    struct timeval delay = interval(state->options->idle_exit);
+    if (state->options->idle_exit < 0 || state->holds || state->names.published || state->awaited ||
+        state->configured_jobs || !LIST_EMPTY(&state->vehicles))
         event_del(server->events[ON_IDLE]);
     else
         event_add(server->events[ON_IDLE], &delay);
@@ -72,7 +37,7 @@ static pool *find_short_ballast(ledger *ledger) {
 
 static void review_ballast(server *server, double seconds) {
     struct timeval delay = interval(seconds);
-    if (find_short_ballast(&server->state.ledger) &&
+    if (!server->state.awaited && find_short_ballast(&server->state.ledger) &&
         !evtimer_pending(server->events[ON_REFILL], NULL))
         event_add(server->events[ON_REFILL], &delay);
 }
@@ -91,63 +56,22 @@ static void on_finding(evutil_socket_t fd, short what, void *context) {
     (void)fd, (void)what;
     server *server = context;
     ledger_read_survey(&server->state.ledger);
-    if (server->state.ledger.survey.done)
-        event_del(server->surveying);
+    if (!server->state.ledger.survey.done)
+        return;
+    event_del(server->surveying);
+    keep_devices(&server->state);
 }
 
-static void review(server *server) {
+void server_review(server *server) {
     const survey *survey = &server->state.ledger.survey;
-    if (survey->pid && !survey->done && !server->surveying) {
+    if (survey->pid && !survey->done && !server->surveying)
         server->surveying =
             event_new(server->base, survey->fd, EV_READ | EV_PERSIST, on_finding, server);
-        if (server->surveying)
-            event_add(server->surveying, NULL);
-    }
+    if (server->surveying && !survey->done)
+        event_add(server->surveying, NULL);
     review_idleness(server);
     review_ballast(server, 0.001);
-}
-
-static void client_destroy(client *client) {
-    if (client->tenant)
-        tenant_destroy(client->tenant);
-    if (client->readable)
-        event_free(client->readable);
-    if (client->died)
-        event_free(client->died);
-    fd_close(&client->fd);
-    fd_close(&client->pidfd);
-    LIST_REMOVE(client, link);
-    review(client->server);
-    free(client);
-}
-
-static void on_death(evutil_socket_t fd, short what, void *client) {
-    (void)fd, (void)what;
-    client_destroy(client);
-}
-
-/* One request a turn, so that a busy client cannot starve the others. */
-static void on_request(evutil_socket_t fd, short what, void *context) {
-    (void)what;
-    client *client = context;
-    server *server = client->server;
-    exchange exchange = {.tenant = client->tenant};
-    ssize_t size =
-        socket_receive(fd, &exchange.request, sizeof exchange.request, &exchange.request_fds);
-    if (size == -EAGAIN)
-        return;
-    if (size > 0) {
-        request_serve(&exchange);
-        size = socket_send(fd, &exchange.reply, sizeof exchange.reply, &exchange.reply_fds);
-    }
-    fd_list_close(&exchange.request_fds);
-    fd_list_close(&exchange.reply_fds);
-    if (size <= 0 && client->tenant->anchored && client->died)
-        event_del(client->readable);
-    else if (size <= 0) /* it has gone, or leaves its replies unread */
-        client_destroy(client);
-    review(server);
-    if (server->state.stopping)
+    if (server->state.ending)
         event_base_loopbreak(server->base);
 }
 
@@ -158,88 +82,77 @@ static void on_seats(evutil_socket_t fd, short what, void *context) {
     review_idleness(server);
 }
 
-static int identify(int fd, credentials *who) {
-    struct ucred peer;
-    int status = unix_credentials(fd, &peer);
-    if (status < 0)
-        return status;
-    *who = (credentials){.pid = peer.pid, .uid = peer.uid, .gid = peer.gid};
-    socklen_t size = 0;
-    if (getsockopt(fd, SOL_SOCKET, SO_PEERGROUPS, NULL, &size) == 0 || errno != ERANGE)
-        return 0;
-    who->groups = malloc(size);
-    if (who->groups && getsockopt(fd, SOL_SOCKET, SO_PEERGROUPS, who->groups, &size) == 0)
-        who->group_count = size / sizeof(gid_t);
-    return 0;
-}
-
-static bool watch(client *client, struct event **event, int fd, event_callback_fn callback) {
-    *event = event_new(client->server->base, fd, EV_READ | EV_PERSIST, callback, client);
-    return *event && event_add(*event, NULL) == 0;
-}
-
-static void welcome(server *server, int fd) {
-    client *client = calloc(1, sizeof *client);
-    if (!client) {
-        fd_close(&fd);
-        return;
-    }
-    *client = (struct client){.server = server, .fd = fd, .pidfd = -1};
-    LIST_INSERT_HEAD(&server->clients, client, link);
-    credentials who = {0};
-    if (identify(fd, &who) < 0 || tenant_create(&server->state, &who, &client->tenant) < 0) {
-        free(who.groups);
-        client_destroy(client);
-        return;
-    }
-    client->pidfd = unix_peer_pidfd(fd, who.pid);
-    if (!watch(client, &client->readable, fd, on_request) ||
-        (client->pidfd >= 0 && !watch(client, &client->died, client->pidfd, on_death)))
-        client_destroy(client);
+static void retry_soon(server *server, enum server_event timer) {
+    struct timeval pause = interval(0.1);
+    event_add(server->events[timer], &pause);
 }
 
 static void on_accept(evutil_socket_t listener, short what, void *context) {
     (void)what;
     server *server = context;
+    unsigned door = 0;
+    while (server->state.doors[door].listener != listener)
+        door++;
     int fd = socket_accept(listener);
     if (fd >= 0) {
-        welcome(server, fd);
+        client_welcome(server, door, fd);
     } else if (fd != -EAGAIN && fd != -ECONNABORTED) { /* out of fds: do not spin */
-        struct timeval pause = interval(0.1);
-        event_del(server->events[ON_ACCEPT]);
-        event_add(server->events[ON_ACCEPT_RETRY], &pause);
+        event_del(server->accepting[door]);
+        retry_soon(server, ON_ACCEPT_RETRY);
     }
 }
 
 static void on_accept_retry(evutil_socket_t fd, short what, void *context) {
     (void)fd, (void)what;
-    event_add(((server *)context)->events[ON_ACCEPT], NULL);
+    server *server = context;
+    for (size_t i = 0; i < server->state.door_count; i++)
+        if (event_add(server->accepting[i], NULL))
+            retry_soon(server, ON_ACCEPT_RETRY);
 }
 
 static void on_end(evutil_socket_t fd, short what, void *context) {
     (void)fd, (void)what;
+    ((server *)context)->state.ending = END_STOP;
     event_base_loopbreak(((server *)context)->base);
 }
 
-/* The lock file is never removed, so its holder alone may replace the socket. */
-static int take_socket(server *server) {
-    char lock_path[PATH_MAX + 8];
-    text_format(lock_path, sizeof lock_path, "%s.lock", server->path);
-    server->lock_fd = open(lock_path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
-    if (server->lock_fd < 0)
-        return fail_errno("cannot make %s", lock_path);
-    if (flock(server->lock_fd, LOCK_EX | LOCK_NB))
-        return errno == EWOULDBLOCK
-                   ? fail(EALREADY, "a daemon already serves %s; see 'carpool stop'", server->path)
-                   : fail_errno("cannot lock %s", lock_path);
-    struct stat old;
-    if (lstat(server->path, &old) == 0 && !S_ISSOCK(old.st_mode))
-        return fail(EEXIST, "%s exists and is not a socket", server->path);
-    unlink(server->path);
-    mode_t previous = umask(0111); /* the folder says who may connect */
-    server->listener = unix_listen(server->path, SOCK_SEQPACKET);
-    umask(previous);
-    return MIN(server->listener, 0);
+static void on_hang_up(evutil_socket_t fd, short what, void *context) {
+    (void)fd, (void)what;
+    server *server = context;
+    if (check_may_hand_over(&server->state, false) < 0)
+        daemon_log("not restarting: %s", carpool_error());
+    else
+        server->state.ending = END_HAND_OVER;
+    server_review(server);
+}
+
+static bool add_event(struct event **slot, struct event *event) {
+    *slot = event;
+    return event && event_add(event, NULL) == 0;
+}
+
+static void free_event(struct event **slot) {
+    if (*slot)
+        event_free(*slot);
+    *slot = NULL;
+}
+
+static void on_keeper(evutil_socket_t fd, short what, void *context);
+
+static bool watch_keeper(server *server) {
+    return keeping_socket() < 0 ||
+           add_event(&server->keeping, event_new(server->base, keeping_socket(),
+                                                 EV_READ | EV_PERSIST, on_keeper, server));
+}
+
+/* Also the timer for trying again. */
+static void on_keeper(evutil_socket_t fd, short what, void *context) {
+    (void)fd, (void)what;
+    server *server = context;
+    free_event(&server->keeping);
+    int status = keeping_check() ? 0 : keeping_replace_keeper(&server->state);
+    if (status < 0 || !watch_keeper(server))
+        retry_soon(server, ON_KEEPER_RETRY);
 }
 
 static int set_up_events(server *server) {
@@ -247,68 +160,106 @@ static int set_up_events(server *server) {
     if (!base)
         return fail(ENOMEM, "cannot make an event loop");
     struct event **events = server->events;
-    events[ON_ACCEPT] = event_new(base, server->listener, EV_READ | EV_PERSIST, on_accept, server);
     events[ON_ACCEPT_RETRY] = evtimer_new(base, on_accept_retry, server);
     events[ON_IDLE] = evtimer_new(base, on_end, server);
     events[ON_REFILL] = evtimer_new(base, on_refill, server);
+    events[ON_KEEPER_RETRY] = evtimer_new(base, on_keeper, server);
     events[ON_SEATS] =
         event_new(base, server->state.seat_events, EV_READ | EV_PERSIST, on_seats, server);
     events[ON_TERMINATE] = evsignal_new(base, SIGTERM, on_end, server);
     events[ON_INTERRUPT] = evsignal_new(base, SIGINT, on_end, server);
-    for (int i = 0; i < SERVER_EVENTS; i++) {
-        bool timer = i == ON_ACCEPT_RETRY || i == ON_IDLE || i == ON_REFILL;
-        if (!events[i] || (!timer && event_add(events[i], NULL)))
-            return fail(ENOMEM, "cannot watch for events");
-    }
-    int status = metrics_start(&server->state, base, &server->metrics);
-    review(server);
-    return status;
+    events[ON_HANG_UP] = evsignal_new(base, SIGHUP, on_hang_up, server);
+    bool good = watch_keeper(server);
+    for (int i = 0; i < SERVER_EVENTS && good; i++)
+        good = events[i] && (i < SERVER_TIMERS || event_add(events[i], NULL) == 0);
+    for (size_t i = 0; i < server->state.door_count && good; i++)
+        good = add_event(&server->accepting[i], event_new(base, server->state.doors[i].listener,
+                                                          EV_READ | EV_PERSIST, on_accept, server));
+    return good ? clients_recall(server) : fail(ENOMEM, "cannot watch for events");
 }
 
+/* A later daemon serves its tenants even if something has taken the port. */
+static int start_metrics(server *server) {
+    int status = metrics_start(&server->state, server->base, &server->metrics);
+    if (status < 0 && server->state.restarts)
+        daemon_log("no metrics: %s", carpool_error());
+    return server->state.restarts ? 0 : status;
+}
+
+static void unblock(int signal_number) {
+    sigset_t signals;
+    sigemptyset(&signals);
+    sigaddset(&signals, signal_number);
+    sigprocmask(SIG_UNBLOCK, &signals, NULL);
+}
+
+/* Nothing is said to the keeper until all is well, so a failure loses nothing. */
+static int start(server *server, const daemon_options *options, int keeper) {
+    state *state = &server->state;
+    store kept = {0};
+    state_begin(state, options);
+    int status = keeper < 0 ? 0 : keeping_receive(keeper, state, &kept);
+    if (status == 0)
+        status = state_set_up(state, &kept);
+    if (status == 0)
+        status = set_up_events(server);
+    if (status == 0)
+        status = start_metrics(server);
+    if (status == 0)
+        keeping_start(state, &kept);
+    store_clear(&kept);
+    if (status < 0)
+        return status;
+    note_standing_fds(state);
+    server_review(server);
+    unblock(SIGHUP);
+    if (state->restarts)
+        daemon_log("serving again as pid %d, with %zu segments", getpid(), state->names.published);
+    else
+        options->ready(state->doors->path);
+    return 0;
+}
+
+/* After a failure, a later daemon leaves the sockets and the keeper to the next. */
 static void tear_down(server *server) {
-    if (server->listener >= 0)
-        unlink(server->path);
-    fd_close(&server->lock_fd); /* a successor may start while we free */
-    client *each = NULL, *next = NULL;
-    LIST_FOREACH_SAFE(each, &server->clients, link, next)
-        client_destroy(each);
-    if (server->surveying)
-        event_free(server->surveying);
+    state *state = &server->state;
+    if (state->ending == END_STOP || !state->restarts)
+        doors_remove(state);
+    keeping_stop(state->ending == END_STOP ? state->exit_pipe[1] : -1);
+    clients_clear(server);
     metrics_stop(server->metrics);
-    state_clear(&server->state);
+    free_event(&server->surveying);
+    free_event(&server->keeping);
+    for (size_t i = 0; i < MAX_DOORS; i++)
+        free_event(&server->accepting[i]);
     for (int i = 0; i < SERVER_EVENTS; i++)
-        if (server->events[i])
-            event_free(server->events[i]);
+        free_event(&server->events[i]);
+    state_clear(state);
     if (server->base)
         event_base_free(server->base);
-    fd_close(&server->listener);
 }
 
-static void raise_fd_limit(void) {
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_NOFILE, &limit) == 0) {
-        limit.rlim_cur = limit.rlim_max;
-        setrlimit(RLIMIT_NOFILE, &limit);
-    }
+/* Handing over is dying on purpose, so the two take the same path. A loop that fails does too. */
+static int serve(const daemon_options *options, int keeper) {
+    static server server;
+    unblock(SIGTERM);
+    unblock(SIGINT);
+    int status = start(&server, options, keeper);
+    if (status == 0 && (event_base_dispatch(server.base) < 0 || server.state.ending != END_STOP))
+        _exit(server.state.ending != END_HAND_OVER);
+    tear_down(&server);
+    return status == -EALREADY && options->detached ? 0 : status;
+}
+
+bool daemon_is_successor(void) {
+    return getenv(KEEPER_VARIABLE);
 }
 
 int daemon_run(const daemon_options *options) {
-    server server = {.options = options, .lock_fd = -1, .listener = -1};
-    raise_fd_limit();
-    int status = state_set_up(&server.state, options);
-    if (status == 0)
-        status = settings_socket_path(server.path);
-    if (status == 0)
-        status = take_socket(&server);
-    if (status == 0)
-        status = state_reserve(&server.state);
-    if (status == 0)
-        status = set_up_events(&server);
-    if (status == 0) {
-        options->ready(server.path);
-        if (event_base_dispatch(server.base) < 0)
-            status = fail(EIO, "the event loop failed");
-    }
-    tear_down(&server);
-    return status == -EALREADY && options->yield ? 0 : status;
+    allow_more_fds(UINT64_MAX);
+    int keeper = keeper_inherited_socket("daemon");
+    if (keeper < 0 && options->command &&
+        (keeper = keeper_run(options, keeper_inherited_socket("keeper"))) < 0)
+        return keeper;
+    return serve(options, keeper);
 }

@@ -1,11 +1,14 @@
 /* The daemon's state at its start and its end. */
 #include "base/error.h"
 #include "base/file.h"
+#include "base/fork.h"
 #include "base/text.h"
+#include "daemon/keeping.h"
 #include "daemon/scheduler.h"
 
 #include <fcntl.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 static bool names_accelerator(const size_rule *rules, size_t count) {
@@ -33,7 +36,10 @@ static int size_pool(ledger *ledger, const size_rule *rule, bool reserve) {
  * machine. */
 static int apply_options(ledger *ledger, const daemon_options *options) {
     int status = 0;
-    if (options->reserve || names_accelerator(options->pools, options->pool_count) ||
+    bool for_door = false;
+    for (size_t i = 0; i < options->door_count; i++)
+        for_door |= names_accelerator(options->doors[i].quotas, options->doors[i].quota_count);
+    if (options->reserve || for_door || names_accelerator(options->pools, options->pool_count) ||
         names_accelerator(options->quotas, options->quota_count))
         status = survey_start(&ledger->survey);
     while (ledger->survey.pid && !ledger->survey.done)
@@ -49,23 +55,6 @@ static int apply_options(ledger *ledger, const daemon_options *options) {
     return status;
 }
 
-int state_set_up(state *state, const daemon_options *options) {
-    state->options = options;
-    state->names.ledger = &state->ledger;
-    TAILQ_INIT(&state->tenants);
-    TAILQ_INIT(&state->waiters);
-    finding host;
-    survey_host(&host);
-    ledger_add_pool(&state->ledger, &host);
-    if (pipe2(state->exit_pipe, O_CLOEXEC))
-        return fail_errno("cannot make a pipe");
-    int status = scheduler_set_up(state);
-    if (status == 0)
-        status = random_fill(&state->incarnation, sizeof state->incarnation);
-    state->ledger.last_id = state->incarnation;
-    return status < 0 ? status : apply_options(&state->ledger, options);
-}
-
 static int reserve_pool(pool *pool) {
     int status = 0;
     if (pool->capacity > pool->facts.available)
@@ -77,7 +66,7 @@ static int reserve_pool(pool *pool) {
                       : 0;
 }
 
-int state_reserve(state *state) {
+static int reserve_pools(state *state) {
     int status = 0;
     bool any = false;
     for (size_t i = 0; i < state->ledger.pool_count && status == 0; i++) {
@@ -90,11 +79,50 @@ int state_reserve(state *state) {
     return status;
 }
 
+void state_begin(state *state, const daemon_options *options) {
+    state->options = options;
+    state->names.ledger = &state->ledger;
+    state->exit_pipe[0] = state->exit_pipe[1] = state->seat_events = state->seat_timer = -1;
+    TAILQ_INIT(&state->tenants);
+    TAILQ_INIT(&state->waiters);
+}
+
+/* A later daemon takes its ballast as it can, once the tenants are back. */
+int state_set_up(state *state, store *kept) {
+    const daemon_options *options = state->options;
+    struct rlimit files = {0};
+    if (getrlimit(RLIMIT_NOFILE, &files) || pipe2(state->exit_pipe, O_CLOEXEC))
+        return fail_errno("cannot make a pipe");
+    state->file_limit = (unsigned)MIN(files.rlim_cur / 4, INT32_MAX);
+    int status = scheduler_set_up(state);
+    if (status == 0)
+        status = random_fill(&state->incarnation, sizeof state->incarnation);
+    state->ledger.last_id = state->incarnation;
+    if (status == 0)
+        status = restore_devices(state, kept);
+    if (status == 0)
+        status = apply_options(&state->ledger, options);
+    if (status == 0)
+        status = doors_set_up(state);
+    if (status == 0)
+        status = restore_rest(state, kept);
+    if (status == 0)
+        status = doors_open(state);
+    return status != 0 || state->restarts ? status : reserve_pools(state);
+}
+
 void state_clear(state *state) {
+    while (!TAILQ_EMPTY(&state->tenants))
+        tenant_destroy(
+            TAILQ_FIRST(&state->tenants)); // NOLINT(clang-analyzer-unix.Malloc): it leaves
+    recovery_end(state);
     names_clear(&state->names);
     users_clear(state);
+    doors_clear(state);
     for (size_t i = 0; i < state->ledger.pool_count; i++)
         ballast_clear(&state->ledger.pools[i]);
     survey_clear(&state->ledger.survey);
-    /* The exit pipe and the scheduler's fds close with the process. */
+    fd_close(&state->seat_events);
+    fd_close(&state->seat_timer);
+    fd_close(&state->exit_pipe[0]); /* the other end closes with the process */
 }

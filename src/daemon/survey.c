@@ -16,7 +16,6 @@
 #include <unistd.h>
 
 #define PATIENCE_SECONDS 60
-#define MAX_FINDINGS (MAX_DEVICES - 1)
 
 static void examine(const device *device, finding *found) {
     *found = (finding){.on_host = device_on_host(device)};
@@ -66,6 +65,7 @@ static _Noreturn void run_child(int fd) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     signal(SIGTERM, SIG_DFL);
     signal(SIGINT, SIG_DFL);
+    signal(SIGHUP, SIG_IGN);
     signal(SIGALRM, SIG_DFL);
     alarm(PATIENCE_SECONDS);
     close_other_fds(fd);
@@ -75,7 +75,7 @@ static _Noreturn void run_child(int fd) {
 }
 
 int survey_start(survey *survey) {
-    if (survey->pid)
+    if (survey->pid || survey->done)
         return 0;
     int ends[2] = {-1, -1}, done[2] = {-1, -1};
     finding *findings = calloc(MAX_FINDINGS, sizeof *findings);
@@ -139,10 +139,9 @@ int survey_explain(const survey *survey, const char *device) {
 }
 
 void survey_clear(survey *survey) {
-    if (!survey->pid)
-        return;
-    if (!survey->done)
+    if (survey->pid && !survey->done)
         finish(survey);
-    fd_close(&survey->fd);
+    if (survey->pid)
+        fd_close(&survey->fd);
     free(survey->findings);
 }

@@ -6,6 +6,8 @@
 
 #include <sys/types.h>
 
+#define MAX_FINDINGS (MAX_DEVICES - 1)
+
 /* A device, or a kind that has none. */
 typedef struct finding {
     char name[DEVICE_NAME_CAPACITY];
@@ -16,7 +18,7 @@ typedef struct finding {
 } finding;
 
 typedef struct survey {
-    pid_t pid; /* 0 before it starts */
+    pid_t pid; /* 0 unless this daemon has started it */
     int fd;    /* readable when survey_read() has work */
     bool done;
     int done_pipe[2];

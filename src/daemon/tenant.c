@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/fork.h"
 #include "base/text.h"
+#include "daemon/keeping.h"
 #include "daemon/queue.h"
 #include "daemon/scheduler.h"
 #include "device/host.h"
@@ -10,14 +11,34 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define MAX_GROUPS 4096
+
 int tenant_create(state *state, const credentials *who, tenant **created) {
+    payers payers;
+    int status = payers_find(state, who->uid, who->door, &payers);
+    if (status != 0)
+        return status;
     tenant *fresh = malloc(sizeof *fresh);
     if (!fresh)
         return fail_no_memory();
-    *fresh = (tenant){.state = state, .who = *who, .bell = -1};
+    *fresh = (tenant){.state = state, .who = *who, .usage = payers.usage, .pidfd = -1, .bell = -1};
+    fresh->usage->connections++;
     TAILQ_INSERT_TAIL(&state->tenants, fresh, link);
     *created = fresh;
     return 0;
+}
+
+void tenant_ring(const tenant *tenant) {
+    /* If it is full, it has been rung. A shortage in the kernel is worth another try. */
+    for (int tries = 0; tries < 3 && tenant->bell >= 0; tries++) {
+        ssize_t sent = socket_send(tenant->bell, "", 1, NULL);
+        if (sent != -ENOMEM && sent != -ENOBUFS)
+            return;
+    }
+}
+
+bool tenant_is_awaited(const tenant *tenant) {
+    return tenant->absent && tenant->has_holds && tenant->bell >= 0;
 }
 
 void tenant_destroy(tenant *tenant) {
@@ -30,9 +51,14 @@ void tenant_destroy(tenant *tenant) {
         scheduler_review(tenant->state);
     while (tenant->holds) // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): each leaves the tree
         hold_release(*(tenant_hold **)tenant->holds);
+    keep_no_tenant(tenant);
     job_leave(tenant);
     TAILQ_REMOVE(&tenant->state->tenants, tenant, link);
+    tenant->usage->connections -= !tenant->absent;
+    if (tenant_is_awaited(tenant) && --tenant->state->awaited == 0)
+        recovery_end(tenant->state);
     fd_close(&tenant->bell);
+    fd_close(&tenant->pidfd);
     if (tenant->spares)
         host_unmap_part((void *)tenant->spares, sizeof *tenant->spares);
     free(tenant->who.groups);
@@ -44,6 +70,8 @@ int tenant_acquire_group(tenant *tenant, const daemon_request *request, tenant_g
     while (found && found->id != request->group)
         found = LIST_NEXT(found, link);
     if (!found) {
+        if (tenant->group_count >= MAX_GROUPS && request->group)
+            return fail(EMFILE, "a process may have at most %d groups", MAX_GROUPS);
         found = malloc(sizeof *found);
         if (!found)
             return fail_no_memory();
@@ -54,6 +82,7 @@ int tenant_acquire_group(tenant *tenant, const daemon_request *request, tenant_g
         text_copy(found->name, sizeof found->name, request->group_name);
         text_make_printable(found->name);
         LIST_INSERT_HEAD(&tenant->groups, found, link);
+        tenant->group_count++;
     }
     if (request->flags & FLAG_TAKES_TURNS)
         group_takes_turns(found);
@@ -74,13 +103,27 @@ void group_drop(tenant_group *group) {
     if (group->takes_turns)
         LIST_REMOVE(group, taker_link);
     LIST_REMOVE(group, link);
+    group->tenant->group_count--;
     free(group);
+}
+
+static void count_hold(tenant *tenant, int by) {
+    tenant->state->holds += by;
+    tenant->usage->holds += by;
+    tenant->hold_count += by;
+    if (tenant->has_holds == (tenant->hold_count > 0))
+        return;
+    tenant->has_holds = tenant->hold_count > 0;
+    keep_tenant(tenant);
 }
 
 int group_add_hold(tenant_group *group, uint64_t id, tenant_hold **added) {
     tenant *tenant = group->tenant;
     if (tenant_find_hold(tenant, id))
         return fail(EINVAL, "the hold's id is in use");
+    int status = tenant_check_usage(tenant, (usage){.holds = 1});
+    if (status < 0)
+        return status;
     tenant_hold *fresh = malloc(sizeof *fresh);
     if (!fresh)
         return fail_no_memory();
@@ -91,7 +134,7 @@ int group_add_hold(tenant_group *group, uint64_t id, tenant_hold **added) {
     }
     LIST_INSERT_HEAD(&group->holds, fresh, link);
     group->references++;
-    tenant->state->holds++;
+    count_hold(tenant, 1);
     *added = fresh;
     return 0;
 }
@@ -172,7 +215,8 @@ void hold_release(tenant_hold *hold) {
     hold_set(hold, HOLD_WAIT, NULL);
     names_drop(&state->names, hold->name);
     tdelete(hold, &group->tenant->holds, compare_ids);
-    state->holds--;
+    count_hold(group->tenant, -1);
+    group->tenant->usage->files -= hold->watches ? FILES_OF_A_WATCH : 0;
     free(hold);
     group_drop(group);
 }

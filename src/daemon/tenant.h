@@ -11,13 +11,29 @@ typedef struct tenant_group tenant_group;
 typedef struct user {
     uint64_t uid; /* first, for compare_ids() */
     account *account;
+    usage usages[MAX_DOORS];
 } user;
+
+/* A socket that the daemon listens on, and the limits of those who come by it. */
+typedef struct door {
+    char path[PATH_MAX];
+    int lock, listener;
+    int32_t max_priority;
+    account *account;
+} door;
+
+typedef enum ending {
+    END_NOT_YET,
+    END_STOP,
+    END_HAND_OVER, /* leave everything to the next daemon */
+} ending;
 
 typedef struct job {
     LIST_ENTRY(job) link; /* if it is named */
     char name[JOB_CAPACITY];
     bool named; /* other tenants can join it */
     uid_t uid;
+    unsigned door;
     uint64_t run; /* those that join it must give the same */
     int32_t priority;
     uint32_t share, max_share;
@@ -43,7 +59,17 @@ typedef struct state {
     instant seat_alarm;
     size_t holds, configured_jobs;
     uint64_t last_mark;
-    bool stopping;
+    door doors[MAX_DOORS];
+    size_t door_count;
+    unsigned file_limit; /* of a user */
+
+    /* Until the tenants that may hold memory from an earlier daemon have declared it, none is
+     * granted. Meanwhile each extent that has lost its name has a reference here. */
+    size_t awaited;
+    SLIST_HEAD(, extent) orphans;
+    bool fell_back; /* the installed daemon would not start */
+
+    ending ending;
     int exit_pipe[2]; /* hangs up when the daemon has gone */
 } state;
 
@@ -58,6 +84,8 @@ typedef struct tenant_hold {
     bool replace;
     bool asleep;
     bool is_copy;
+    bool watches;   /* its name */
+    bool was_draft; /* when it was declared, but an earlier daemon had published it */
     uint64_t label, outer, thread; /* of a turn */
     instant began;
 } tenant_hold;
@@ -100,22 +128,42 @@ struct tenant {
     TAILQ_ENTRY(tenant) link;
     LIST_ENTRY(tenant) job_link;
     state *state;
+    uint64_t id;    /* under which it is kept; 0 if it is not */
+    uint64_t token; /* its own choice, by which a later daemon knows it */
     credentials who;
+    usage *usage;
+    int pidfd; /* a child may keep the socket open, so only this tells of the tenant's death */
+    struct client *client;
     uint32_t version; /* 0 before the hello */
     job *job;         /* NULL before the hello */
     void *holds;
     LIST_HEAD(, tenant_group) groups;
+    unsigned group_count;
     int bell; /* -1 unless it listens for orders */
     const tenant_page *spares;
     order trim;
     bool has_taken_turns;
-    bool anchored; /* see DAEMON_ANCHOR */
+    unsigned hold_count;
+    bool has_holds; /* here, or with an earlier daemon */
+    bool absent;    /* known from an earlier daemon, and not yet back */
+    bool anchored;  /* see DAEMON_ANCHOR */
     LIST_HEAD(, passenger) passengers;
 };
 
 /* Takes over who->groups on success. */
 int tenant_create(state *state, const credentials *who, tenant **created);
 void tenant_destroy(tenant *tenant);
+/* Has its agent, if it has one, ask for orders. One whose connection has gone makes another. */
+void tenant_ring(const tenant *tenant);
+/* Whether no memory is granted until it is back, or has died. */
+bool tenant_is_awaited(const tenant *tenant);
+
+/* Limits on what a user takes of the daemon. Each fails unless there is room for so many more. */
+#define FILES_OF_A_CONNECTION 3 /* with the pidfd and the bell */
+#define FILES_OF_A_WATCH 2
+#define FILES_OF_A_SEAT 2
+int usage_check(const state *state, const credentials *who, const usage *now, usage more);
+int tenant_check_usage(const tenant *tenant, usage more);
 
 /* Gives a reference to the group that a request names, making it if need be. */
 int tenant_acquire_group(tenant *tenant, const daemon_request *request, tenant_group **group);
@@ -148,14 +196,25 @@ title title_of(const tenant *tenant, const tenant_group *group);
 
 /* Jobs and users: see job.c. */
 int job_join(tenant *tenant, const char *name, bool named, uint64_t run);
+void job_admit(job *job, tenant *tenant);
+int job_create(tenant *tenant, uint64_t id, const char *name, bool named, job **created);
 void job_leave(tenant *tenant);
-/* Whether it is an anchor whose process has connected again. */
+/* Whether it is an anchor, or absent, and its process has connected again. */
 bool tenant_is_superseded(const tenant *tenant);
 /* By name, or by the pid of a tenant; "" is the asker's. Fails unless that may control it. */
 int job_find(const tenant *asker, const char *name, job **found);
+/* Fills in all but the job. */
+int payers_find(state *state, uid_t uid, unsigned door, payers *found);
 void users_clear(state *state);
 
-/* Adds the host's pool, and applies the options. See setup.c. */
-int state_set_up(state *state, const daemon_options *options);
-int state_reserve(state *state);
+/* See setup.c. The second adds the pools, applies the options, and takes up what is kept. */
+struct store;
+void state_begin(state *state, const daemon_options *options);
+int state_set_up(state *state, struct store *kept);
 void state_clear(state *state);
+
+/* See doors.c. Opening leaves alone those that were kept; only the last daemon removes them. */
+int doors_set_up(state *state);
+int doors_open(state *state);
+void doors_remove(state *state);
+void doors_clear(state *state);

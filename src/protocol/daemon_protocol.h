@@ -4,6 +4,9 @@
  * what it never heard back about, and declare its holds to the daemon's next incarnation. Each hold
  * is in a group, which the daemon knows for as long as it has a hold.
  *
+ * Its hello has a random token, the same each time, by which that one knows it. It listens for
+ * orders once it has declared everything. A reply with the sequence 0 refuses the connection.
+ *
  * The daemon never makes a tenant wait for a reply. Two statuses mean "ask again", and come with an
  * fd that hangs up when that is worthwhile: -EAGAIN while it looks for devices, and -EINPROGRESS
  * while the request is queued under its ticket. A queued request is repeated at least every
@@ -29,16 +32,17 @@
 
 /* "ids" is a blob of the ids of holds. */
 typedef enum daemon_operation {
-    DAEMON_HELLO = 1,  /* version, name (the job's), label (its run), flags -> incarnation, flags */
-    DAEMON_ALLOC,      /* hold, device, size -> extent; fd */
-    DAEMON_OPEN,       /* hold, names, newer_than, flags -> see hold_kind */
-    DAEMON_RESERVE,    /* hold (a draft), size -> extent; fd */
-    DAEMON_PUBLISH,    /* hold (a draft), mode, flags; table fd if any -> segment */
-    DAEMON_RELEASE,    /* hold */
-    DAEMON_DECLARE,    /* hold, kind, extent, size, names, flags; a draft's fd */
-    DAEMON_REMOVE,     /* names */
-    DAEMON_DEVICES,    /* -> fd of device_records */
-    DAEMON_TENANTS,    /* -> fd of tenant_records */
+    DAEMON_HELLO =
+        1,          /* version, name (the job's), label (its run), hold (a token), flags -> flags */
+    DAEMON_ALLOC,   /* hold, device, size -> extent; fd */
+    DAEMON_OPEN,    /* hold, names, newer_than, flags -> see hold_kind */
+    DAEMON_RESERVE, /* hold (a draft), size -> extent; fd */
+    DAEMON_PUBLISH, /* hold (a draft), mode, flags; table fd if any, and its own -> segment */
+    DAEMON_RELEASE, /* hold */
+    DAEMON_DECLARE, /* hold, kind, extent, size, names, flags -> extent */
+    DAEMON_REMOVE,  /* names */
+    DAEMON_DEVICES, /* -> fd of device_records */
+    DAEMON_TENANTS, /* -> fd of tenant_records */
     DAEMON_SEGMENTS,   /* name_space, flags -> fd of segment_records */
     DAEMON_STOP,       /* flags -> an fd that hangs up when the daemon has gone */
     DAEMON_ABANDON,    /* hold (a draft), which gives up its name and becomes a buffer */
@@ -59,8 +63,13 @@ typedef enum daemon_operation {
     DAEMON_ANCHOR,     /* the tenant outlasts its socket, until its process ends */
     DAEMON_SEAT,       /* device -> extent (the seat's index); fds of the board and a socket */
     DAEMON_MEASURE,    /* device, size (the device's) -> allowance */
+    DAEMON_RESTART,    /* as for a stop */
+    DAEMON_EXAMINE,    /* -> fd of problems, a line each; and see below */
     DAEMON_OVERVIEW,   /* flags -> fd of an overview; FLAG_ALL: with segments, and look for cards */
 } daemon_operation;
+
+/* An examination's reply has the daemon's pid in `extent`, the keeper's in `token`, the restarts in
+ * `group`, the version in `text`, and FLAG_WAIT while tenants are awaited. */
 
 typedef enum hold_kind {
     HOLD_BUFFER = 1,
@@ -97,11 +106,12 @@ enum daemon_flags {
     FLAG_ASLEEP = 1 << 9,         /* declare */
     FLAG_COPY = 1 << 10,          /* alloc, declare: for saved contents; filled: the copy */
     FLAG_EMPTY = 1 << 11,         /* in a reply: the memory lacks its contents; see DAEMON_FILLED */
-    FLAG_TABLE = 1 << 12,         /* in a reply: there is a table fd */
+    FLAG_TABLE = 1 << 12,         /* publish, or in a reply: there is a table fd */
     FLAG_PRIORITY = 1 << 13,      /* set */
     FLAG_SHARE = 1 << 14,         /* set */
     FLAG_MAX_SHARE = 1 << 15,     /* set */
     FLAG_DESCRIBED = 1 << 16,     /* set: the last of the job's own settings; hello: it has those */
+    FLAG_REPEATED = 1 << 17,      /* a daemon that has died may have carried it out */
 };
 
 typedef struct daemon_request {
@@ -144,9 +154,9 @@ typedef struct segment_record {
     char name[NAME_CAPACITY];
 } segment_record;
 
-/* What the quotas of a job and its user allow on a device. */
+/* What the quotas of a job, its user and its socket allow on a device. */
 typedef struct allowance {
-    uint64_t limit; /* the lower one; UINT64_MAX if there is none */
+    uint64_t limit; /* the lowest; UINT64_MAX if there is none */
     int64_t left;   /* negative if one is exceeded */
     uint64_t pool;  /* the pool's size; 0 if that is not known */
 } allowance;

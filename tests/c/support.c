@@ -45,7 +45,7 @@ int start_daemon(void **state) {
     OK(setenv("CARPOOL_SPILL_DIR", folder, 1) | setenv("OCL_ICD_VENDORS", folder, 1));
     daemon_pid = fork();
     if (daemon_pid == 0) {
-        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        prctl(PR_SET_PDEATHSIG, SIGTERM);
         execl(CARPOOL_COMMAND, "carpool", "daemon", "--pool", "host=512M", "--pool", pool, NULL);
         _exit(127);
     }

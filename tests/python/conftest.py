@@ -1,4 +1,5 @@
-"""Each test gets its own folder, secret and daemon, and leaves no process behind."""
+"""Each test gets its own folder, secret and daemon, leaves no process behind, and must
+leave the daemon's books in order."""
 
 import contextlib
 import fcntl
@@ -78,7 +79,12 @@ def daemon(folder, monkeypatch):
     yield running
     gc.collect()
     if running.process.poll() is None:
-        assert running.end() == 0
+        try:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(running.pid, signal.SIGCONT)
+            assert running.problems() == []
+        finally:
+            assert running.end() == 0
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import socket
 import struct
 
 HELLO, ALLOC, OPEN, RESERVE, PUBLISH, RELEASE, DECLARE = range(1, 8)
-FETCH = 17
+FETCH, EXAMINE = 17, 32
 ATTACHMENT, DRAFT = 2, 3
 WRITABLE, CLAIM = 1, 2
 
@@ -13,9 +13,9 @@ WRITABLE, CLAIM = 1, 2
 class RawClient:
     """Speaks version 1 of the protocol, as a released library would."""
 
-    def __init__(self):
+    def __init__(self, path=None):
         self.socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self.socket.connect(os.environ["CARPOOL_SOCKET"])
+        self.socket.connect(str(path or os.environ["CARPOOL_SOCKET"]))
 
     def send(
         self,
@@ -38,3 +38,15 @@ class RawClient:
         """Gives the status, version, sequence and incarnation."""
         self.send(*arguments, **fields)
         return struct.unpack_from("<iIQQ", self.socket.recv(4096))
+
+
+def examine(path=None):
+    """What doctor asks the daemon: gives its pid, the keeper's, and the problems."""
+    client = RawClient(path)
+    with client.socket:
+        client.socket.settimeout(30)
+        assert client.call(HELLO, hold=0)[0] == 0
+        client.send(EXAMINE)
+        reply, fds, _, _ = socket.recv_fds(client.socket, 4096, 1)
+    with open(fds[0]) as lines:
+        return *struct.unpack_from("<QQ", reply, 24), lines.read().splitlines()

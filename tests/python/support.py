@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import random
+import select
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import carpool
+from raw_client import examine
 
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = str(Path(carpool.__file__).parent / "bin" / "carpool")
@@ -87,20 +89,45 @@ class Child:
 
 
 class Daemon:
-    def __init__(self, *arguments):
-        self.process = subprocess.Popen([COMMAND, "daemon", *arguments], stderr=subprocess.PIPE)
-        self.pid = self.process.pid
+    """`process` is the keeper, and `pid` is the daemon's own."""
+
+    def __init__(self, *arguments, prefix=(), program=COMMAND, **environment):
+        environment = {**os.environ, **environment}
+        self.path = environment["CARPOOL_SOCKET"]
+        self.process = subprocess.Popen(
+            [*prefix, program, "daemon", *arguments], stderr=subprocess.PIPE, env=environment
+        )
         assert b"serving" in self.process.stderr.readline()
+        self.pid = examine(self.path)[0]
 
     def replace(self, *arguments, how=signal.SIGTERM):
         self.end(how)
         self.__init__(*arguments)
 
+    def crash(self):
+        """Kills the daemon alone, and waits for the next."""
+        kill_process(self.pid)
+        self.pid = examine(self.path)[0]
+
+    def problems(self):
+        self.pid, _, problems = examine(self.path)
+        return problems
+
     def end(self, how=signal.SIGTERM):
-        self.process.send_signal(signal.SIGCONT)
+        if how == signal.SIGKILL:  # both, or either would replace the other
+            stop_process(self.process.pid)
+            kill_process(self.pid)
         self.process.send_signal(how)
+        self.process.send_signal(signal.SIGCONT)
         self.process.stderr.close()
         return self.process.wait(timeout=30)
+
+
+def kill_process(pid):
+    pidfd = os.pidfd_open(pid)
+    signal.pidfd_send_signal(pidfd, signal.SIGKILL)
+    assert select.select([pidfd], [], [], 30)[0]
+    os.close(pidfd)
 
 
 def stop_process(pid):

@@ -19,6 +19,7 @@ from raw_client import (
     CLAIM,
     DECLARE,
     DRAFT,
+    EXAMINE,
     HELLO,
     OPEN,
     PUBLISH,
@@ -26,16 +27,13 @@ from raw_client import (
     RESERVE,
     WRITABLE,
     RawClient,
+    examine,
 )
 from support import COMMAND, MIB, Daemon, command, eventually, fd_count, listing, stop_process, used
 
 
 def daemon_pid(path):
-    with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-        connection.connect(str(path))
-        return struct.unpack(
-            "3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
-        )[0]
+    return examine(path)[0]
 
 
 @pytest.fixture
@@ -172,7 +170,7 @@ def test_a_tenant_that_closes_much_while_the_daemon_is_stopped_keeps_the_rest(da
     eventually(lambda: used() == kept.size)
 
 
-def test_only_pool_memory_can_be_declared_as_a_draft(folder):
+def test_only_pool_memory_can_be_published(folder):
     client = RawClient()
     client.call(HELLO)
     (folder / "file").write_bytes(bytes(4096))
@@ -180,8 +178,9 @@ def test_only_pool_memory_can_be_declared_as_a_draft(folder):
     os.ftruncate(memory, 4096)
     fcntl.fcntl(memory, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
     file, reader = os.open(folder / "file", os.O_PATH), os.open(f"/proc/self/fd/{memory}", 0)
+    assert client.call(DECLARE, size=4096, extent=9, kind=DRAFT)[0] == 0
     for fd, status in [(file, -errno.EINVAL), (reader, -errno.EINVAL), (memory, 0)]:
-        assert client.call(DECLARE, size=4096, extent=9, kind=DRAFT, fds=[fd])[0] == status
+        assert client.call(PUBLISH, flags=WRITABLE, fds=[fd])[0] == status
         os.close(fd)
 
 
@@ -239,7 +238,7 @@ def test_rubbish_and_floods_harm_only_their_sender():
     client = RawClient()
     client.call(HELLO)
     for _ in range(2000):
-        operation = struct.pack("<I", generator.choice([*range(1, 12), *range(13, 27)]))
+        operation = struct.pack("<I", generator.choice([*range(1, 12), *range(13, 31), EXAMINE]))
         client.socket.send(
             operation + generator.randbytes(generator.choice([0, 20, 60, 100, 428, 532]))
         )

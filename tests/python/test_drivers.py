@@ -162,7 +162,8 @@ def test_a_card_that_outsiders_have_filled_still_gives_turns(device, spawn, rest
     outsider, child = spawn(), spawn()
     restart("--pool", f"{device}=500M")
     outsider("held = carpool.alloc(400 << 20, device)", device=device)
-    restart("--pool", f"{device}=500M")  # this daemon never hears of that
+    outsider.stop()  # so that the next daemon never hears of that
+    restart("--pool", f"{device}=500M")
     child("groups, parts = [carpool.Group(name) for name in 'ab'], []")
     child("for g in groups:\n with g.turn(30): parts.append(g.alloc(80 << 20, d))", d=device)
     assert child("[part.asleep for part in parts]") == [True, False]

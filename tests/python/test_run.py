@@ -55,9 +55,9 @@ def test_mistakes_are_named(arguments, status, words):
 
 
 def test_a_program_that_uses_no_device_gains_no_thread_and_no_fd():
-    script = "ls /proc/$$/task /proc/$$/fd | wc -l; ldd /bin/sh >/dev/null"
+    script = "ls /proc/$$/task /proc/$$/fd; ldd /bin/sh >/dev/null"
     outputs = [subprocess.check_output([*each, "sh", "-c", script]) for each in ([], run())]
-    assert outputs[0] == outputs[1]
+    assert len(outputs[0].split()) == len(outputs[1].split())
     finds = "import ctypes; print(hasattr(ctypes.CDLL(None), 'cuLaunchKernel'))"
     assert subprocess.check_output([*run(), sys.executable, "-c", finds]) == b"False\n"
 
@@ -100,8 +100,6 @@ def test_nobody_is_held_for_one_that_has_stopped(spawn, device, daemon, victim, 
     child.finish()
     if victim == "favoured" and how is stop_process:
         assert row_of(rival)["state"] == "silent"
-    elif how is not stop_process and victim == "daemon":
-        daemon.process.wait()
 
 
 def test_a_long_kernel_is_not_silence(spawn, device):

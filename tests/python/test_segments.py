@@ -1,6 +1,7 @@
 """Buffers and segments, between processes."""
 
 import os
+import re
 import signal
 import subprocess
 import threading
@@ -42,7 +43,7 @@ def test_the_kernel_enforces_read_only(spawn, source):
         child("memoryview(segment)[0] = 1")
     assert child("ctypes.CDLL(None).mprotect(ctypes.c_void_p(segment.address), 4096, 3)") == -1
     for fd in Path(f"/proc/{child.pid}/fd").iterdir():
-        if "memfd:carpool" in os.readlink(fd):
+        if re.match("/memfd:carpool(-table)? ", os.readlink(fd)):
             with pytest.raises(PermissionError), open(fd, "r+b", buffering=0) as file:
                 file.write(b"x")
     child.begin("ctypes.memset(segment.address, 1, 1)")

@@ -1,8 +1,13 @@
 """What one user may do with another's memory. The uids are real, so these need root."""
 
+import os
+import shutil
+from pathlib import Path
+
 import pytest
 
-from support import needs_root
+import carpool
+from support import COMMAND, MIB, command, eventually, listing, needs_root, row_of
 
 pytestmark = needs_root
 
@@ -71,3 +76,137 @@ peer.read(mine, peer.region("weights"), [(0, 0, 6)]).wait()
 peer.write(mine, peer.region("kv"), [(0, 0, 6)]).wait()
 """)
     assert owner("bytes(kv)[:6]") == b"sealed"
+
+
+def carpool_as(child, *arguments):
+    """Runs the command as that child's user. Gives its status and complaint."""
+    child("r = subprocess.run([command, *line], capture_output=True, text=True)", line=arguments)
+    return child("r.returncode, r.stderr")
+
+
+@pytest.fixture
+def user(spawn, folder):
+    """user(uid) is a child that can also run the command, from a copy that it can reach."""
+    for part, pattern in (("bin", "carpool"), ("lib", "libcarpool.so.1")):
+        (folder / part).mkdir()
+        shutil.copy(Path(COMMAND).parents[1] / part / pattern, folder / part)
+
+    (folder / "spill").mkdir()
+    (folder / "spill").chmod(0o777)
+
+    def start(uid, **environment):
+        child = spawn(
+            CARPOOL_NAMESPACE="team", CARPOOL_SPILL_DIR=str(folder / "spill"), **environment
+        )
+        child("import subprocess", command=str(folder / "bin" / "carpool"))
+        return child.become(uid)
+
+    return start
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_nobody_acts_on_what_is_not_theirs(user, daemon, restarted):
+    owner, other = user(OWNER, CARPOOL_JOB="mine"), user(OTHER, CARPOOL_JOB="mine2")
+    owner("with carpool.turn(): kv = carpool.alloc(4096); s = carpool.publish('s', {'a': b'x'})")
+    if restarted:
+        daemon.crash()
+        eventually(lambda: not daemon.problems())
+    for target in ("mine", str(owner.pid)):
+        for line in (["set", target, "--priority", "low"], ["sleep", target], ["wake", target]):
+            status, complaint = carpool_as(other, *line)
+            assert status == 1 and f"belongs to uid {OWNER}" in complaint
+    for line in (["stop", "--force"], ["restart"], ["rm", "s"]):
+        assert "only" in carpool_as(other, *line)[1]
+    with pytest.raises(PermissionError):
+        other("carpool.open('s')")
+    assert (row_of(owner)["priority"], row_of(owner)["asleep"]) == (0, 0)
+    assert carpool_as(owner, "sleep", "mine") == (0, "")
+
+
+def test_nobody_is_given_anothers_old_bytes(restart, spawn):
+    restart("--pool", "host=4M", "--reserve")
+    first, second = spawn().become(OWNER), spawn().become(OTHER)
+    first(f"a = carpool.alloc({4 * MIB}); a.write(b'secret!!' * {MIB // 2}); a.close()")
+    assert not any(second(f"carpool.alloc({4 * MIB}).read()"))
+
+
+@pytest.fixture
+def sockets(restart, folder):
+    """Two further sockets, as for two containers."""
+    low, high = folder / "low", folder / "high"
+    restart(
+        "--socket",
+        f"{low},max-priority=low,memory=4M,memory=host=3M",
+        "--socket",
+        f"{high},max-priority=50",
+    )
+    return {"CARPOOL_SOCKET": str(low)}, {"CARPOOL_SOCKET": str(high)}
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_each_socket_has_its_own_ceiling_and_quota(sockets, spawn, daemon, restarted):
+    low, high = sockets
+    first, second, rich = spawn(**low), spawn(**low), spawn(**high)
+    first(f"kv = carpool.alloc({MIB}); carpool.publish('s', {{'a': bytes({MIB})}}).close()")
+    if restarted:
+        daemon.crash()
+    with pytest.raises(MemoryError, match="this socket's quota of 3"):
+        second(f"carpool.alloc({2 * MIB})")
+    assert rich(f"carpool.alloc({8 * MIB}).size") == 8 * MIB
+    assert row_of(first)["priority"] == -100
+    for environment, priority, ceiling in ((low, "normal", -100), (high, "high", 50)):
+        line = ["run", "--priority", priority, "true"]
+        complaint = command(*line, status=1, env={**os.environ, **environment})
+        assert f"at most {ceiling}" in complaint
+    command("run", "--priority", "50", "true", env={**os.environ, **high})
+
+
+def test_root_in_a_container_is_only_a_user(sockets, spawn, owner):
+    low, high = sockets
+    owner("carpool.publish('private', {'a': b'x'}).close()")
+    one, other = spawn(CARPOOL_JOB="job", **low), spawn(CARPOOL_JOB="job", **high)
+    one("s = carpool.publish('s', {'a': b'x'})")
+    assert other("bytes(carpool.open('s'))") == b"x"
+    with pytest.raises(PermissionError, match="creator's socket"):
+        other("carpool.remove('s')")
+    with pytest.raises(PermissionError):
+        spawn(CARPOOL_NAMESPACE="team", **high)("carpool.open('private')")
+    outside = {"env": {**os.environ, **high}, "status": 1}
+    assert "another of the daemon's sockets" in command(
+        "set", str(one.pid), "--share", "1", **outside
+    )
+    assert "first socket" in command("stop", "--force", **outside)
+    command("set", "job", "--share", "2", env=outside["env"])
+    assert (row_of(one)["share"], row_of(other)["share"]) == (None, 2)
+    carpool.remove("s")
+
+
+@pytest.mark.parametrize(
+    "greed",
+    [
+        "held.append(carpool.publish(f'n{len(held)}', {'a': b'x'}).close())",
+        "held.append(carpool.create(f'n{len(held)}', 1))",
+        "held.append(RawClient()); greet(held[-1])",
+    ],
+    ids=["names", "drafts", "connections"],
+)
+def test_a_user_cannot_use_up_the_daemon(daemon, spawn, greed):
+    daemon.end()
+    daemon.__init__(prefix=["prlimit", "--nofile=200"])
+    greedy, modest = spawn(), spawn()
+    greedy("""
+from raw_client import RawClient, HELLO
+held = []
+def greet(client):
+    try:
+        status = client.call(HELLO, hold=0)[0]
+    except ConnectionError:
+        status = -1
+    if status:
+        carpool.segments()
+""")
+    greedy.become(OWNER), modest.become(OTHER)
+    with pytest.raises(OSError, match=f"uid {OWNER} may have at most 50 of the daemon's open"):
+        greedy(f"for _ in range(200): {greed}")
+    assert modest("bytes(carpool.publish('s', {'a': b'x'}))") == b"x"
+    assert len(listing("ls", "--all")) < 50

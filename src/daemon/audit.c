@@ -1,0 +1,169 @@
+/* Every count is taken down by each thing that it stands for, must then be zero, and is put back.
+ */
+#include "daemon/audit.h"
+
+#include "base/error.h"
+#include "base/text.h"
+#include "daemon/queue.h"
+#include "daemon/scheduler.h"
+
+#include <stdarg.h>
+
+void problem(FILE *problems, const char *format, ...) {
+    char line[ERROR_CAPACITY];
+    va_list values;
+    va_start(values, format);
+    vsnprintf(line, sizeof line, format, values);
+    va_end(values);
+    text_make_printable(line);
+    fprintf(problems, "%s\n", line);
+}
+
+typedef struct count {
+    state *state;
+    int by; /* -1, and then 1 */
+} count;
+
+static void count_extent(void *element, void *context) {
+    extent *extent = element;
+    int by = ((const count *)context)->by;
+    if (extent->resident) {
+        extent->pool->used += by * extent->bytes;
+        for (size_t i = 0; i < PAYERS; i++)
+            extent->payers.all[i]->used[extent->pool->index] += by * extent->bytes;
+        extent->payers.usage->files += by * extent_has_handle(extent);
+    }
+    if (extent->copy)
+        extent->copy->references += by;
+    if (extent->publication) {
+        extent->publication->entry->references += by;
+        extent->publication->usage->names += by;
+    }
+}
+
+static void count_name(void *element, void *context) {
+    name_entry *entry = element;
+    const count *count = context;
+    for (segment *each = entry->segments; each < entry->segments + entry->segment_count; each++) {
+        entry->references += count->by * each->lost;
+        if (!each->extent)
+            continue;
+        each->extent->references += count->by;
+        count->state->names.published += count->by;
+    }
+}
+
+static void count_hold(tenant_hold *hold, int by) {
+    tenant *tenant = hold->group->tenant;
+    tenant->state->holds += by;
+    tenant->usage->holds += by;
+    tenant->usage->files += by * hold->watches * FILES_OF_A_WATCH;
+    hold->group->references += by;
+    if (hold->name)
+        hold->name->references += by;
+    if (hold->name && hold->kind == HOLD_DRAFT)
+        hold->name->segments[hold->pool->index].drafts += by;
+    if (hold->extent) {
+        hold->extent->references += by;
+        hold->extent->awake += by * !hold->asleep;
+    }
+}
+
+static void count_tenant(tenant *tenant, int by) {
+    tenant->usage->connections += by * !tenant->absent;
+    tenant->state->awaited += by * tenant_is_awaited(tenant);
+    const passenger *seated = NULL;
+    LIST_FOREACH(seated, &tenant->passengers, tenant_link)
+        tenant->usage->files += by * FILES_OF_A_SEAT;
+    const tenant_group *group = NULL;
+    tenant_hold *hold = NULL;
+    LIST_FOREACH(group, &tenant->groups, link) {
+        LIST_FOREACH(hold, &group->holds, link)
+            count_hold(hold, by);
+        LIST_FOREACH(hold, &group->turns, link)
+            count_hold(hold, by);
+    }
+}
+
+static void count_all(state *state, int by) {
+    tree_walk(state->ledger.extents, count_extent, &(count){state, by});
+    tree_walk(state->names.entries, count_name, &(count){state, by});
+    tenant *each = NULL;
+    TAILQ_FOREACH(each, &state->tenants, link)
+        count_tenant(each, by);
+    extent *orphan = NULL;
+    SLIST_FOREACH(orphan, &state->orphans, orphan_link)
+    orphan->references += by;
+    waiter *waiting = NULL;
+    TAILQ_FOREACH(waiting, &state->waiters, link) {
+        waiting->claim.group->references += by;
+        waiting->claim.group->tenant->usage->files += by;
+    }
+}
+
+static void check_account(FILE *problems, const account *account, const char *whose) {
+    for (size_t i = 0; i < MAX_DEVICES; i++)
+        if (account->used[i])
+            problem(problems, "the account of %s %llu is off by %lld bytes", whose,
+                    (unsigned long long)account->id, (long long)account->used[i]);
+}
+
+static void check_extent(void *element, void *problems) {
+    const extent *extent = element;
+    if (extent->references || extent->awake)
+        problem(problems, "an extent of %s on %s has counts that do not match its holders",
+                size_format(extent->size).text, extent->pool->facts.name);
+    if (!extent->resident && extent_has_handle(extent))
+        problem(problems, "an extent on %s has memory that nobody is charged for",
+                extent->pool->facts.name);
+}
+
+static void check_name(void *element, void *problems) {
+    const name_entry *entry = element;
+    bool wrong = entry->references;
+    for (const segment *each = entry->segments; each < entry->segments + entry->segment_count;
+         each++) {
+        const extent *extent = each->extent;
+        wrong |= each->drafts;
+        wrong |= extent && !(extent->named && (extent_has_handle(extent) || extent->saved));
+    }
+    if (wrong)
+        problem(problems, "the name \"%s\" does not match its segments and holders", entry->name);
+}
+
+static void check_user(void *element, void *problems) {
+    const user *user = element;
+    check_account(problems, user->account, "uid");
+    for (const usage *each = user->usages; each < user->usages + MAX_DOORS; each++)
+        if (each->connections || each->names || each->holds || each->files)
+            problem(problems, "uid %u's use of the daemon is miscounted", (unsigned)user->uid);
+}
+
+static void check_tenant(const tenant *tenant, FILE *problems) {
+    if (tenant->job)
+        check_account(problems, tenant->job->payers.job, "job");
+    const tenant_group *group = NULL;
+    LIST_FOREACH(group, &tenant->groups, link)
+        if (group->references > 1) /* the request that is being served has one */
+            problem(problems, "a group of pid %d does not match its holds", tenant->who.pid);
+}
+
+void audit_books(state *state, FILE *problems) {
+    count_all(state, -1);
+    for (const pool *each = state->ledger.pools;
+         each < state->ledger.pools + state->ledger.pool_count; each++)
+        if (each->used)
+            problem(problems, "the pool of %s is off by %lld bytes", each->facts.name,
+                    (long long)each->used);
+    for (size_t i = 0; i < state->door_count; i++)
+        check_account(problems, state->doors[i].account, "socket");
+    if (state->holds || state->names.published || state->awaited)
+        problem(problems, "the holds, segments or absent tenants are miscounted");
+    tree_walk(state->ledger.extents, check_extent, problems);
+    tree_walk(state->names.entries, check_name, problems);
+    tree_walk(state->users, check_user, problems);
+    const tenant *each = NULL;
+    TAILQ_FOREACH(each, &state->tenants, link)
+        check_tenant(each, problems);
+    count_all(state, 1);
+}

@@ -1,0 +1,292 @@
+/* Taking up what an earlier daemon has kept. A record that makes no sense is left out. */
+#include "base/error.h"
+#include "base/fork.h"
+#include "base/text.h"
+#include "daemon/keeper/keeper.h"
+#include "daemon/keeping.h"
+#include "daemon/queue.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define END_STRING(text) ((text)[sizeof(text) - 1] = '\0')
+
+typedef struct restoration {
+    state *state;
+    store *kept;
+    account *of_ended_jobs;
+} restoration;
+
+static bool read_device(store *kept, uint64_t id, finding *facts) {
+    record *record = store_find(kept, KEPT_DEVICE, id);
+    if (!record)
+        return false;
+    kept_device device;
+    record_read(record, &device, sizeof device);
+    *facts = (finding){.total = device.total,
+                       .available = MIN(device.available, LARGEST_EXTENT),
+                       .granularity = MIN(MAX(device.granularity, 1), GIB),
+                       .on_host = device.flags & KEPT_ON_HOST};
+    END_STRING(device.name), END_STRING(device.uuid), END_STRING(device.problem);
+    text_copy(facts->name, sizeof facts->name, device.name);
+    text_copy(facts->uuid, sizeof facts->uuid, device.uuid);
+    text_copy(facts->problem, sizeof facts->problem, device.problem);
+    return record->adopted = true;
+}
+
+int restore_devices(state *state, store *kept) {
+    record *first = store_find(kept, KEPT_DAEMON, 0);
+    kept_daemon daemon = {0};
+    finding host, earlier;
+    survey_host(&host);
+    if (first) {
+        record_read(first, &daemon, sizeof daemon);
+        first->adopted = true;
+        state->restarts = daemon.restarts + 1;
+    }
+    if (daemon.format > KEPT_FORMAT)
+        return fail(EPROTO, "the kept state has format %u, which Carpool %s is too old to read",
+                    daemon.format, CARPOOL_VERSION);
+    if (read_device(kept, 0, &earlier))
+        host.available = earlier.available;
+    ledger_add_pool(&state->ledger, &host);
+    if (!daemon.findings)
+        return 0;
+    survey *survey = &state->ledger.survey;
+    if (!(survey->findings = calloc(MAX_FINDINGS, sizeof(finding))))
+        return fail_no_memory();
+    while (survey->count < MIN(daemon.findings, MAX_FINDINGS) &&
+           read_device(kept, survey->count + 1, &survey->findings[survey->count]))
+        survey->count++;
+    survey->done = true;
+    ledger_add_found_pools(&state->ledger);
+    return 0;
+}
+
+static void restore_door(state *state, record *record) {
+    if (record->id >= state->door_count || record->fds.count != 2)
+        return;
+    door *door = &state->doors[record->id];
+    record_read(record, door->path, sizeof door->path);
+    door->lock = fd_list_take(&record->fds);
+    door->listener = fd_list_take(&record->fds);
+    record->adopted = true;
+}
+
+static quota quota_from(kept_quota kept) {
+    return kept.unit > QUOTA_BILLIONTHS ? (quota){0} : (quota){(quota_unit)kept.unit, kept.value};
+}
+
+static int restore_job(tenant *first, record *record) {
+    kept_job kept;
+    record_read(record, &kept, sizeof kept);
+    END_STRING(kept.name);
+    text_make_printable(kept.name);
+    job *job = NULL;
+    int status = job_create(first, record->id, kept.name, kept.flags & KEPT_NAMED, &job);
+    if (status != 0)
+        return status;
+    job->run = kept.run;
+    job->priority = kept.priority;
+    job->share = MIN(kept.share, MAX_SHARE);
+    job->max_share = MIN(kept.max_share, MAX_SHARE);
+    job->described = kept.flags & KEPT_DESCRIBED;
+    job->configured = kept.flags & KEPT_CONFIGURED;
+    first->state->configured_jobs += job->configured;
+    job->payers.job->each = quota_from(kept.each);
+    for (size_t i = 0; i < KEPT_POOLS; i++)
+        job->payers.job->quotas[i] = quota_from(kept.quotas[i]);
+    record->made = job;
+    record->adopted = true;
+    return 0;
+}
+
+static int take_fd(record *record, uint32_t flags, uint32_t which) {
+    return flags & which ? fd_list_take(&record->fds) : -1;
+}
+
+/* One with no fd is left out, since nothing would tell of its death. */
+static int restore_tenant(const restoration *work, record *record) {
+    kept_tenant kept;
+    record_read(record, &kept, sizeof kept);
+    struct record *of_job = store_find(work->kept, KEPT_JOB, kept.payers.job);
+    const job *known = of_job ? of_job->made : NULL;
+    if (!of_job || !record->id || !record->fds.count ||
+        !(kept.flags & (KEPT_FIRST_FD | KEPT_SECOND_FD)) ||
+        kept.payers.door >= work->state->door_count ||
+        (known && (known->uid != kept.payers.uid || known->door != kept.payers.door)))
+        return 0;
+    credentials who = {.pid = kept.pid, .uid = kept.payers.uid, .door = kept.payers.door};
+    tenant *tenant = NULL;
+    int status = tenant_create(work->state, &who, &tenant);
+    if (status == 0 && !known)
+        status = restore_job(tenant, of_job);
+    if (status != 0)
+        return status;
+    job_admit(of_job->made, tenant);
+    tenant->id = record->id;
+    tenant->token = kept.token;
+    tenant->pidfd = take_fd(record, kept.flags, KEPT_FIRST_FD);
+    tenant->bell = take_fd(record, kept.flags, KEPT_SECOND_FD);
+    tenant->anchored = kept.flags & KEPT_ANCHORED;
+    tenant->has_holds = kept.flags & KEPT_HAS_HOLDS;
+    tenant->absent = record->adopted = true;
+    tenant->usage->connections--; /* or it could keep itself from coming back */
+    work->state->awaited += tenant_is_awaited(tenant);
+    return 0;
+}
+
+static int find_payers(const restoration *work, const kept_payers *kept, payers *found) {
+    const record *of_job = store_find(work->kept, KEPT_JOB, kept->job);
+    const job *job = of_job ? of_job->made : NULL;
+    found->job = job ? job->payers.job : work->of_ended_jobs;
+    return payers_find(work->state, kept->uid,
+                       kept->door < work->state->door_count ? kept->door : 0, found);
+}
+
+static int make_resident(const restoration *work, extent *extent, const kept_payers *kept,
+                         record *record, bool has_fd) {
+    payers payers;
+    int status = find_payers(work, kept, &payers);
+    if (status != 0)
+        return status;
+    extent_charge(extent, payers);
+    extent_adopt_fd(extent, has_fd ? fd_list_take(&record->fds) : -1);
+    return 0;
+}
+
+static int restore_copy(const restoration *work, extent *original) {
+    record *record = store_find(work->kept, KEPT_COPY, original->id);
+    if (!record || record->fds.count != 1 || !original->movable)
+        return 0;
+    kept_copy kept;
+    record_read(record, &kept, sizeof kept);
+    ledger *ledger = &work->state->ledger;
+    int status = ledger_new_extent(ledger, &ledger->pools[0], 0, original->bytes, &original->copy);
+    original->saved = kept.flags & KEPT_SAVED;
+    return status != 0 ? status : make_resident(work, original->copy, &kept.payers, record, true);
+}
+
+static void note_loss(const extent *extent) {
+    name_entry *entry = extent->publication->entry;
+    segment *place = &entry->segments[extent->pool->index];
+    if (place->extent || place->lost)
+        return;
+    daemon_log("the segment \"%s\" of namespace %s on %s is lost: its memory could not be kept",
+               entry->name, entry->name_space, extent->pool->facts.name);
+    place->owner = extent->publication->as.owner;
+    place->door = extent->publication->as.door;
+    place->lost = true;
+    entry->references++;
+}
+
+/* Takes over the reference. Of two that claim a name, the daemon died while one replaced the other.
+ */
+static void settle(state *state, extent *extent, record *record, uint32_t flags) {
+    const segment *place = &extent->publication->entry->segments[extent->pool->index];
+    bool named = flags & KEPT_NAMED && extent->publication->as.version == place->version;
+    bool whole = extent_has_handle(extent) || extent->saved;
+    if (named && whole)
+        names_publish(extent, take_fd(record, flags, KEPT_SECOND_FD));
+    else if (named)
+        note_loss(extent);
+    extent_review(extent);
+    if (named || !(whole || extent->resident)) {
+        ledger_drop(&state->ledger, extent);
+        return;
+    }
+    if (extent->pool->facts.on_host)
+        extent_release_handle(extent);
+    SLIST_INSERT_HEAD(&state->orphans, extent, orphan_link);
+}
+
+static int describe(const restoration *work, extent *extent, const kept_extent *kept) {
+    state *state = work->state;
+    segment as = {.extent = extent,
+                  .table_fd = -1,
+                  .version = kept->version,
+                  .owner = kept->owner,
+                  .group = kept->group,
+                  .mode = kept->mode & 0777,
+                  .door = kept->door,
+                  .writable = kept->flags & KEPT_WRITABLE};
+    payers owner;
+    name_entry *entry = NULL;
+    int status = payers_find(state, kept->owner, kept->door, &owner);
+    if (status == 0)
+        status = names_acquire(&state->names, kept->name_space, kept->name, &entry);
+    if (status == 0)
+        status = publication_begin(&state->names, entry, &as, owner.usage);
+    names_drop(&state->names, entry);
+    extent->key = kept->key;
+    return status;
+}
+
+static int restore_extent(const restoration *work, record *record) {
+    ledger *ledger = &work->state->ledger;
+    kept_extent kept;
+    record_read(record, &kept, sizeof kept);
+    END_STRING(kept.name), END_STRING(kept.name_space);
+    if (kept.pool >= ledger->pool_count || kept.door >= work->state->door_count || !record->id ||
+        kept.size > LARGEST_EXTENT || name_check("a name", kept.name, NAME_CAPACITY) < 0 ||
+        tree_find(&ledger->extents, &record->id, compare_ids))
+        return 0;
+    pool *pool = &ledger->pools[kept.pool];
+    extent *extent = NULL;
+    int status = ledger_new_extent(ledger, pool, record->id, kept.size, &extent);
+    if (status == 0)
+        status = describe(work, extent, &kept);
+    if (status == 0)
+        status = restore_copy(work, extent);
+    /* A card's memory without an fd has gone, though its copy may bring it back. */
+    bool has_fd = kept.flags & KEPT_FIRST_FD;
+    if (status == 0 && (kept.flags & KEPT_RESIDENT) && (has_fd || pool->facts.on_host))
+        status = make_resident(work, extent, &kept.payers, record, has_fd);
+    if (status != 0) {
+        ledger_drop(ledger, extent);
+        return status;
+    }
+    settle(work->state, extent, record, kept.flags);
+    return 0;
+}
+
+static int restore_record(record *record, void *context) {
+    const restoration *work = context;
+    if (record->kind == KEPT_DOOR)
+        restore_door(work->state, record);
+    return record->kind == KEPT_TENANT   ? restore_tenant(work, record)
+           : record->kind == KEPT_EXTENT ? restore_extent(work, record)
+                                         : 0;
+}
+
+/* An extent is adopted if it is still there at the end. */
+static int review_record(record *record, void *ledger) {
+    if (record->kind == KEPT_EXTENT || record->kind == KEPT_COPY) {
+        const extent *extent =
+            tree_find(&((struct ledger *)ledger)->extents, &record->id, compare_ids);
+        record->adopted =
+            extent && extent->publication && (record->kind == KEPT_EXTENT || extent->copy);
+    }
+    return 0;
+}
+
+int restore_rest(state *state, store *kept) {
+    restoration work = {state, kept, NULL};
+    int status = account_create(0, &work.of_ended_jobs);
+    if (status == 0)
+        status = store_walk(kept, restore_record, &work);
+    account_drop(work.of_ended_jobs);
+    if (!state->awaited)
+        recovery_end(state);
+    store_walk(kept, review_record, &state->ledger);
+    return status;
+}
+
+void recovery_end(state *state) {
+    while (!SLIST_EMPTY(&state->orphans)) {
+        extent *first = SLIST_FIRST(&state->orphans);
+        SLIST_REMOVE_HEAD(&state->orphans, orphan_link);
+        ledger_drop(&state->ledger, first);
+    }
+    queue_notice_all(state);
+}

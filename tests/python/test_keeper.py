@@ -1,0 +1,277 @@
+"""The daemon dies or is upgraded, and nothing is lost."""
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+import carpool
+from raw_client import examine
+from support import (
+    COMMAND,
+    MIB,
+    Daemon,
+    command,
+    eventually,
+    kill_process,
+    listing,
+    noise,
+    row_of,
+    stop_process,
+    used,
+)
+
+KEEPING = ("host", "opencl", "cuda", "hip")
+
+
+def settle(daemon):
+    eventually(lambda: not daemon.problems())
+
+
+def books():
+    devices = [(row["name"], row["capacity"], row["used"]) for row in listing("devices")]
+    return devices, listing("ls", "--all")
+
+
+@pytest.mark.kinds(*KEEPING)
+def test_segments_and_charges_outlive_the_daemon(device, daemon, spawn):
+    creator, holder = spawn(), spawn()
+    for version in (1, 2):
+        creator(
+            "carpool.publish('w', {'a': data}, device, replace=True, mode=0o640).close()",
+            data=noise(5000, version),
+            device=device,
+        )
+        if version == 1:
+            holder("old = carpool.open('w'); kv = carpool.alloc(4 << 20, device)", device=device)
+    creator("carpool.publish('rw', {'a': b'abc'}, device, writable=True).close()")
+    creator.kill()
+    eventually(lambda: [row["attached"] for row in listing("ls")] == [0, 0])
+    before = books()
+    for _ in range(2):
+        daemon.crash()
+        settle(daemon)
+        assert books() == before  # though the holder has made no call
+    reader = spawn()
+    assert reader("w = carpool.open('w'); t = w.tensors()") is None
+    assert reader("w.version, list(t), w.read(0, 5000)") == (2, ["a"], noise(5000, 2))
+    assert reader("carpool.open('rw', access='rw').read(0, 3)") == b"abc"
+    assert holder("old.read(0, 5000)") == noise(5000, 1)
+    reader("del w, t; carpool.remove('w'); carpool.remove('rw')")
+    holder("del old, kv")
+    eventually(lambda: not any(row["used"] for row in listing("devices")))
+
+
+@pytest.mark.kinds("ascend")
+def test_a_card_that_cannot_keep_memory_says_what_was_lost(device, daemon, spawn):
+    child = spawn()
+    child("s = carpool.publish('weights', {'a': b'abc'}, device)", device=device)
+    child("carpool.publish('other', {'a': b'abc'}, device).close()")
+    assert "2 segments would be lost" in command("restart", status=1)
+    daemon.crash()
+    assert any(b'"weights"' in daemon.process.stderr.readline() for _ in range(3))
+    eventually(lambda: len(daemon.problems()) == 2)
+    assert '"weights" of namespace' in daemon.problems()[1]
+    with pytest.raises(FileNotFoundError, match="lost when the daemon died"):
+        child("carpool.open('weights')")
+    assert child("s.read(0, 3)") == b"abc"
+    assert child("carpool.publish('weights', {'a': b'new'}, device).version") == 2
+    command("rm", "other")
+
+
+@pytest.mark.kinds("cuda", "ascend")
+def test_a_segment_that_has_left_its_card_comes_back(device, daemon, spawn):
+    child, rival = spawn(), spawn()
+    child("s = carpool.publish('s', {'a': data}, device)", data=noise(MIB), device=device)
+    child("carpool.sleep()")
+    capacity = next(row["capacity"] for row in listing("devices") if row["name"] == device)
+    rival("big = carpool.alloc(size, device)", size=capacity, device=device)
+    daemon.crash()
+    rival.kill()
+    settle(daemon)
+    child("carpool.wake()")
+    assert child(f"s.read(0, {MIB})") == spawn()(f"carpool.open('s').read(0, {MIB})") == noise(MIB)
+    assert child("[each.used for each in carpool.devices() if each.name == device]") == [2 * MIB]
+
+
+@pytest.mark.parametrize("outcome", ["returns", "dies"])
+def test_no_memory_is_granted_until_tenants_are_back(restart, daemon, spawn, outcome):
+    restart("--pool", "host=10M")
+    holder, other = spawn(), spawn()
+    holder(f"kv = carpool.alloc({8 * MIB}); carpool.publish('s', {{'a': b'x'}}).close()")
+    holder.stop()
+    daemon.crash()
+    assert other("bytes(carpool.open('s'))") == b"x"
+    with pytest.raises(TimeoutError, match=f"pid {holder.pid}.*is it stopped"):
+        other("carpool.load('new', '/etc/passwd', timeout=0.05)")
+    assert str(holder.pid) in daemon.problems()[0]
+    other.begin(f"carpool.alloc({8 * MIB}).size")
+    if outcome == "dies":
+        holder.kill()
+        assert other.finish() == 8 * MIB
+    else:
+        holder.resume()
+        with pytest.raises(MemoryError, match=f"pid {holder.pid}"):
+            other.finish()
+
+
+def test_a_tenant_that_becomes_another_program_is_not_waited_for(daemon, spawn):
+    holder = spawn()
+    holder(f"kv = carpool.alloc({MIB})")
+    stop_process(daemon.pid)
+    holder.begin("os.execvp('sleep', ['sleep', '60'])")
+    eventually(lambda: Path(f"/proc/{holder.pid}/comm").read_text() == "sleep\n")
+    daemon.crash()
+    assert spawn()("carpool.alloc(5).size") == 5
+
+
+def test_what_was_set_is_kept_and_memory_stays_with_its_job(daemon, spawn):
+    tenant, anchored = spawn(), spawn([COMMAND, "run", "--name", "batch", "--"])
+    tenant(f"carpool.publish('s', {{'a': bytes({3 * MIB})}}).close()")
+    anchored("0")
+    command("set", str(tenant.pid), "--priority", "7", "--share", "3", "--memory", "4M")
+    command("set", "batch", "--priority", "low")
+    daemon.crash()
+    settle(daemon)
+    assert (row_of(tenant)["priority"], row_of(tenant)["share"]) == (7, 3)
+    assert (row_of(anchored)["job"], row_of(anchored)["priority"]) == ("batch", -100)
+    with pytest.raises(MemoryError, match="free of the job's quota of 4"):
+        tenant(f"carpool.alloc({2 * MIB})")
+    anchored.kill()
+    eventually(lambda: [row["pid"] for row in listing("ps")] == [tenant.pid])
+
+
+def test_a_draft_and_those_who_wait_for_it_go_on(daemon, spawn):
+    creator, waiter = spawn(), spawn()
+    creator("draft = carpool.create('late', 4096); memoryview(draft)[:2] = b'ok'")
+    waiter.begin("bytes(carpool.open('late', timeout=30))[:2]")
+    eventually(lambda: len(listing("ps")) == 2)
+    daemon.crash()
+    creator("draft.publish().close()")
+    assert waiter.finish() == b"ok"
+
+
+@pytest.mark.parametrize("pair", ["mapped", "tcp"], indirect=True)
+def test_transfers_go_on_meanwhile(daemon, pair):
+    before = used()
+    stop_process(daemon.process.pid)  # so that there is no daemon at all
+    kill_process(daemon.pid)
+    try:
+        pair.write([(0, 0, MIB)]).wait(30)
+        assert (pair.far(f"memory[:{MIB}]") == pair.memory[:MIB]).all()
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+    settle(daemon)
+    assert used() == before > 0
+
+
+def test_calls_in_flight_succeed(daemon, spawn):
+    child = spawn()
+    child("import itertools")
+    child.begin("""
+for i in itertools.takewhile(lambda _: not carpool.segments(), itertools.count()):
+    assert carpool.publish('s', {'a': b'%d' % i}).version == 1
+    assert bytes(carpool.open('s')) == b'%d' % i
+    carpool.remove('s')
+""")
+    for _ in range(30):
+        time.sleep(0.005)
+        daemon.crash()
+    spawn()("carpool.publish('enough', {'a': b'x'}).close()")
+    child.finish()
+
+
+def test_the_keeper_may_die_too(daemon):
+    carpool.publish("s", {"a": b"abc"}).close()
+    keeper = daemon.process.pid
+    try:
+        for _ in range(2):
+            kill_process(keeper)
+            eventually(lambda old=keeper: examine()[1] not in (0, old) and not daemon.problems())
+            keeper = examine()[1]
+            daemon.crash()
+            assert bytes(carpool.open("s")) == b"abc"
+    finally:
+        command("stop", "--force")
+        daemon.end()
+    assert not os.path.exists(daemon.path)
+
+
+@pytest.fixture
+def installed(folder, daemon):
+    """A daemon that runs from a copy of the command, which a test can replace."""
+    (folder / "bin").mkdir()
+    (folder / "lib").symlink_to(Path(COMMAND).parents[1] / "lib")
+    program = Path(shutil.copy(COMMAND, folder / "bin"))
+    daemon.end()
+    daemon.__init__(program=program)
+    carpool.publish("s", {"a": b"abc"}).close()
+    return program
+
+
+@pytest.mark.parametrize("how", ["restart", "signal"])
+def test_an_upgrade_runs_what_is_installed(installed, daemon, how):
+    before = daemon.pid
+    os.rename(shutil.copy(COMMAND, f"{installed}.new"), installed)
+    if how == "restart":
+        assert "restarted" in command("restart")
+    else:
+        daemon.process.send_signal(signal.SIGHUP)
+        assert b"serving again" in daemon.process.stderr.readline()
+    report = listing("doctor")
+    assert (report["restarts"], report["problems"]) == (1, [])
+    assert report["keeper_pid"] == daemon.process.pid and report["daemon_pid"] != before
+    assert os.stat(f"/proc/{report['daemon_pid']}/exe").st_ino == installed.stat().st_ino
+    assert bytes(carpool.open("s")) == b"abc"
+
+
+@pytest.mark.parametrize("damage", ["missing", "failing"])
+def test_a_broken_upgrade_loses_nothing_and_is_reported(installed, damage):
+    installed.unlink()
+    if damage == "failing":
+        installed.symlink_to(shutil.which("false"))
+    assert "would not start" in command("restart", status=1)
+    assert bytes(carpool.open("s")) == b"abc"
+    installed.unlink(missing_ok=True)
+    shutil.copy(COMMAND, installed)
+    command("restart")
+
+
+def test_a_started_daemon_has_a_keeper(folder, monkeypatch, spawn):
+    monkeypatch.delenv("CARPOOL_SOCKET")
+    monkeypatch.setenv("XDG_RUNTIME_DIR", str(folder))
+    try:
+        spawn()("carpool.publish('s', {'a': b'abc'}).close()")
+        report = listing("doctor")
+        kill_process(report["daemon_pid"])
+        assert spawn()("bytes(carpool.open('s'))") == b"abc"
+    finally:
+        command("stop", "--force")
+    stat = Path(f"/proc/{report['keeper_pid']}/stat")
+    eventually(lambda: not stat.exists() or ") Z " in stat.read_text())
+
+
+def test_doctor_without_a_daemon(daemon):
+    daemon.end()
+    result = subprocess.run([COMMAND, "doctor", "--json"], capture_output=True)
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["daemon_pid"]) == (1, None)
+    assert "no daemon listens" in report["problems"][0]
+
+
+def test_a_service_manager_is_told(daemon, folder):
+    daemon.end()
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as manager:
+        manager.bind(str(folder / "notify"))
+        manager.settimeout(30)
+        told = Daemon(NOTIFY_SOCKET=str(folder / "notify"))
+        try:
+            assert manager.recv(64) == b"READY=1"
+        finally:
+            told.end()
