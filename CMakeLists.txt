@@ -60,13 +60,13 @@ folder_sources(sources src/base src/device src/protocol src/syntax)
 list(FILTER sources EXCLUDE REGEX "/thread_state\\.c$")
 add_library(carpool_base STATIC ${sources})
 set_target_properties(carpool_base PROPERTIES C_VISIBILITY_PRESET hidden)
-target_link_libraries(carpool_base PUBLIC Threads::Threads)
+target_link_libraries(carpool_base PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 
 folder_sources(sources src/client src/transfer)
 add_library(carpool SHARED ${sources} src/base/thread_state.c)
 target_compile_definitions(carpool PRIVATE CARPOOL_COMMAND_FROM_LIBRARY="${bin_from_lib}/carpool")
 target_include_directories(carpool INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
-target_link_libraries(carpool PRIVATE carpool_base PkgConfig::sodium ${CMAKE_DL_LIBS})
+target_link_libraries(carpool PRIVATE carpool_base PkgConfig::sodium)
 # Never unloaded, because its fork handlers and threads may outlive dlclose().
 target_link_options(carpool PRIVATE LINKER:-z,nodelete
                     LINKER:--version-script=${PROJECT_SOURCE_DIR}/packaging/libcarpool.map)

@@ -19,7 +19,7 @@ add_library(carpool_shmem SHARED ${sources} ${CMAKE_CURRENT_BINARY_DIR}/prelude.
 target_include_directories(carpool_shmem SYSTEM PRIVATE ${opencl_layer_headers})
 target_include_directories(carpool_shmem PUBLIC $<BUILD_INTERFACE:${headers}>
                            $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}/carpool-shmem>)
-target_link_libraries(carpool_shmem PRIVATE carpool_hub carpool_base carpool ${CMAKE_DL_LIBS})
+target_link_libraries(carpool_shmem PRIVATE carpool_hub carpool_base carpool)
 # Never unloaded, because of its fork and exit handlers.
 set(exports ${PROJECT_SOURCE_DIR}/packaging/libcarpool-shmem.map)
 target_link_options(carpool_shmem PRIVATE LINKER:-z,nodelete LINKER:--version-script=${exports})
@@ -56,7 +56,7 @@ add_executable(carpool-kernel-bench ${sources})
 target_compile_definitions(carpool-kernel-bench PRIVATE KERNELS_FILE="${folder}/kernels.cl")
 set_property(SOURCE ${folder}/device.c PROPERTY OBJECT_DEPENDS ${folder}/kernels.cl)
 target_include_directories(carpool-kernel-bench SYSTEM PRIVATE ${opencl_layer_headers})
-target_link_libraries(carpool-kernel-bench PRIVATE carpool_shmem carpool_base carpool ${CMAKE_DL_LIBS})
+target_link_libraries(carpool-kernel-bench PRIVATE carpool_shmem carpool_base carpool)
 set_target_properties(carpool-kernel-bench PROPERTIES INSTALL_RPATH $ORIGIN
                       RUNTIME_OUTPUT_DIRECTORY ${CMAKE_LIBRARY_OUTPUT_DIRECTORY})
 install(TARGETS carpool-kernel-bench DESTINATION ${CMAKE_INSTALL_LIBDIR})
