@@ -112,11 +112,19 @@ class Group:
         self._handle = _native.group_create(name, self.priority)
 
     def _begin(self, name: str, priority: int) -> None:
-        self.name = name
-        self.priority = priority
+        self._name = name
+        self._priority = priority
         self._buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
         self._losses: list[_native.Loss] = []  # heard from the library, and not yet passed on
         self._tags: set[str | None] = set()  # that have ever been used
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def priority(self) -> int:
+        return self._priority
 
     def _use(self, tag: str | None) -> _native.Handle | None:
         if tag is not None and not isinstance(tag, str):

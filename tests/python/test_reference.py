@@ -95,3 +95,10 @@ def test_the_python_reference_has_the_signatures(owners):
             assert shape_of(eval(f"lambda {parameters[1:-1]}: None")) == shape_of(actual), name
         else:
             assert not inspect.isroutine(actual), name
+
+
+def test_a_groups_priority_does_not_seem_to_be_settable():
+    group = carpool.Group("a", priority=3)
+    with pytest.raises(AttributeError):
+        group.priority = 5
+    assert group.priority == 3
