@@ -88,38 +88,39 @@ static void strike(int fd, void *context) {
         map->words[fd / 64] &= ~((uint64_t)1 << fd % 64);
 }
 
-static void visit_open(void (*visit)(int, void *), void *context) {
+static bool visit_open(void (*visit)(int, void *), void *context) {
     DIR *listing = opendir("/proc/self/fd");
-    for (const struct dirent *each = listing ? readdir(listing) : NULL; each;
-         each = readdir(listing)) {
+    if (!listing)
+        return false;
+    for (const struct dirent *each = readdir(listing); each; each = readdir(listing)) {
         int fd = (int)strtol(each->d_name, NULL, 10);
         if (*each->d_name != '.' && fd != dirfd(listing))
             visit(fd, context);
     }
-    if (listing)
-        closedir(listing);
+    closedir(listing);
+    return true;
 }
 
 static void note_highest(int fd, void *highest) {
     *(int *)highest = MAX(*(int *)highest, fd);
 }
 
-static int bitmap_create(bitmap *map) {
+static bool bitmap_create(bitmap *map) {
     int highest = 0;
-    visit_open(note_highest, &highest);
+    if (!visit_open(note_highest, &highest))
+        return false;
     *map = (bitmap){calloc((size_t)highest / 64 + 1, sizeof(uint64_t)), (size_t)highest + 1, 0};
-    return map->words ? 0 : -1;
+    return map->words;
 }
 
-static bitmap standing; /* what came from the starter and the libraries */
+/* What came from the starter and the libraries. Where that is unknown, no fd is called a stray. */
+static bitmap standing;
 
 void note_standing_fds(const state *state) {
-    if (bitmap_create(&standing) < 0) {
+    if (bitmap_create(&standing) && visit_open(add, &standing))
+        visit_known(state, (census){strike, &standing});
+    else
         standing.bits = 0;
-        return;
-    }
-    visit_open(add, &standing);
-    visit_known(state, (census){strike, &standing});
 }
 
 typedef struct search {
@@ -147,8 +148,8 @@ static void check_open(int fd, void *context) {
 
 void audit_fds(const state *state, FILE *problems) {
     search search = {.problems = problems};
-    if (bitmap_create(&search.known) < 0) {
-        problem(problems, "the daemon is out of memory");
+    if (!bitmap_create(&search.known)) {
+        problem(problems, "the daemon cannot list its fds: %s", strerror(errno));
         return;
     }
     for (size_t i = 1; i < state->ledger.pool_count; i++)

@@ -4,6 +4,7 @@
 #include "daemon/exposition.h"
 
 #include "base/error.h"
+#include "base/printout.h"
 #include "base/text.h"
 #include "base/wait.h"
 #include "daemon/census.h"
@@ -197,14 +198,10 @@ static bool print_samples(sample *all, size_t count, struct evbuffer *out) {
 }
 
 static int take_overview(const state *state, overview *taken) {
-    char *bytes = NULL;
-    size_t size = 0;
-    FILE *out = open_memstream(&bytes, &size);
-    if (!out)
-        return fail_no_memory();
-    bool failed = census_write(state, NULL, out) < 0 || ferror(out);
-    failed |= fclose(out) != 0 || !bytes;
-    int status = failed ? fail_no_memory() : overview_parse(bytes, size, taken);
+    printout census;
+    bool written = printout_open(&census) && census_write(state, NULL, census.out) >= 0;
+    char *bytes = printout_finish(&census, written);
+    int status = bytes ? overview_parse(bytes, census.size, taken) : fail_no_memory();
     free(bytes);
     return status;
 }

@@ -1,6 +1,7 @@
 /* Listings go out as blobs: one message whatever their size, so a slow reader holds nobody up. */
 #include "base/error.h"
 #include "base/file.h"
+#include "base/printout.h"
 #include "base/text.h"
 #include "daemon/census.h"
 #include "daemon/request.h"
@@ -16,15 +17,12 @@ typedef struct listing {
 } listing;
 
 static int serve(exchange *exchange, size_t record_size, void (*fill)(listing *)) {
-    char *bytes = NULL;
-    size_t size = 0;
-    listing listing = {exchange, open_memstream(&bytes, &size), false};
-    if (!listing.out)
-        return fail_no_memory();
-    fill(&listing);
-    bool failed = listing.failed || ferror(listing.out);
-    failed |= fclose(listing.out) != 0;
-    int fd = failed ? fail_no_memory() : blob_create(bytes, size);
+    printout records;
+    listing listing = {exchange, printout_open(&records), false};
+    if (listing.out)
+        fill(&listing);
+    char *bytes = printout_finish(&records, !listing.failed);
+    int fd = bytes ? blob_create(bytes, records.size) : fail_no_memory();
     free(bytes);
     fd_list_add(&exchange->reply_fds, fd);
     exchange->reply.record_size = (uint32_t)record_size;

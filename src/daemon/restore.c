@@ -229,6 +229,7 @@ static int restore_extent(const restoration *work, record *record) {
     END_STRING(kept.name), END_STRING(kept.name_space);
     if (kept.pool >= ledger->pool_count || kept.door >= work->state->door_count || !record->id ||
         kept.size > LARGEST_EXTENT || name_check("a name", kept.name, NAME_CAPACITY) < 0 ||
+        name_check("a namespace", kept.name_space, NAMESPACE_CAPACITY) < 0 ||
         tree_find(&ledger->extents, &record->id, compare_ids))
         return 0;
     pool *pool = &ledger->pools[kept.pool];

@@ -1,6 +1,7 @@
 /* Requests about the daemon itself: to stop, to restart, and how it is. */
 #include "base/error.h"
 #include "base/file.h"
+#include "base/printout.h"
 #include "base/text.h"
 #include "daemon/audit.h"
 #include "daemon/keeping.h"
@@ -95,15 +96,11 @@ static void examine(exchange *exchange, FILE *problems) {
 }
 
 int serve_examine(exchange *exchange) {
-    char *text = NULL;
-    size_t size = 0;
-    FILE *problems = open_memstream(&text, &size);
-    if (!problems)
-        return fail_no_memory();
-    examine(exchange, problems);
-    bool failed = ferror(problems);
-    failed |= fclose(problems) != 0;
-    int fd = failed ? fail_no_memory() : blob_create(text, size);
+    printout problems;
+    if (printout_open(&problems))
+        examine(exchange, problems.out);
+    char *text = printout_finish(&problems, true);
+    int fd = text ? blob_create(text, problems.size) : fail_no_memory();
     free(text);
     fd_list_add(&exchange->reply_fds, fd);
     exchange->reply.extent = (uint64_t)getpid();

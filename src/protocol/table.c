@@ -3,6 +3,7 @@
 #include "protocol/table.h"
 
 #include "base/error.h"
+#include "base/printout.h"
 #include "base/util.h"
 #include "protocol/dtype.h"
 
@@ -129,9 +130,8 @@ static void write_record(FILE *out, uint32_t kind, const table_entry *entry) {
 }
 
 int table_encode(const table *table, char **bytes, size_t *size) {
-    char *encoded = NULL;
-    size_t length = 0;
-    FILE *out = open_memstream(&encoded, &length);
+    printout records;
+    FILE *out = printout_open(&records);
     if (!out)
         return fail_no_memory();
     if (table->tensors.count || table->metadata.count || table->key)
@@ -142,14 +142,15 @@ int table_encode(const table *table, char **bytes, size_t *size) {
         write_record(out, RECORD_METADATA, table->metadata.entries[i]);
     if (table->key)
         write_record(out, RECORD_KEY, &(table_entry){.name = "", .value = table->key});
-    bool failed = ferror(out);
-    failed |= fclose(out) != 0;
-    if (failed || length > TABLE_LIMIT) {
+    char *encoded = printout_finish(&records, true);
+    if (!encoded)
+        return fail_no_memory();
+    if (records.size > TABLE_LIMIT) {
         free(encoded);
-        return failed ? fail_no_memory() : fail(EINVAL, "its table is larger than 128 MiB");
+        return fail(EINVAL, "its table is larger than 128 MiB");
     }
     *bytes = encoded;
-    *size = length;
+    *size = records.size;
     return 0;
 }
 

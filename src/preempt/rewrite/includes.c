@@ -2,6 +2,7 @@
 #include "preempt/rewrite/includes.h"
 
 #include "base/file.h"
+#include "base/printout.h"
 #include "base/text.h"
 #include "base/util.h"
 #include "syntax/tokens.h"
@@ -105,9 +106,9 @@ static bool follow(gathering *job, const char *text, const char *folder) {
 }
 
 char *includes_gather(const char *source, const char *options) {
-    char *text = NULL, *words = strdup(options);
-    size_t size = 0;
-    gathering job = {open_memstream(&text, &size), {"."}, 1, {{0}}, 0};
+    char *words = strdup(options);
+    printout text;
+    gathering job = {printout_open(&text), {"."}, 1, {{0}}, 0};
     bool good = job.out && words && read_options(&job, words) && follow(&job, source, ".");
     for (size_t i = 0; i < job.file_count; i++) {
         // NOLINTNEXTLINE(clang-analyzer-unix.Malloc): the files that this adds are freed in turn
@@ -115,10 +116,6 @@ char *includes_gather(const char *source, const char *options) {
         free(job.files[i].text);
         free(job.files[i].folder);
     }
-    good = good && !ferror(job.out);
-    good &= job.out && fclose(job.out) == 0;
     free(words);
-    if (!good)
-        free(text);
-    return good ? text : NULL;
+    return printout_finish(&text, good);
 }

@@ -1,5 +1,6 @@
 #include "preempt/rewrite/ptx.h"
 
+#include "base/printout.h"
 #include "syntax/tokens.h"
 
 #include <stdio.h>
@@ -212,11 +213,11 @@ static int compare_names(const void *left, const void *right) {
 bool ptx_rewrite(const char *source, ptx_module *module) {
     *module = (ptx_module){0};
     tokens all;
-    size_t size = 0;
-    FILE *out =
-        tokens_read(source, LANGUAGE_PTX, &all) ? open_memstream(&module->text, &size) : NULL;
-    bool good = out && write_module(out, source, &all, module);
-    good &= out && fclose(out) == 0;
+    printout text = {0};
+    bool good = tokens_read(source, LANGUAGE_PTX, &all) && printout_open(&text) &&
+                write_module(text.out, source, &all, module);
+    module->text = printout_finish(&text, good);
+    good = module->text;
     free(all.first);
     if (!good)
         ptx_free(module);

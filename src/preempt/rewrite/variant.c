@@ -1,5 +1,6 @@
 /* Writing the variants of an OpenCL C program. What is added is valid OpenCL C 1.0, and leaves
  * every line its number. */
+#include "base/printout.h"
 #include "preempt/rewrite/definition.h"
 #include "preempt/rewrite/source.h"
 
@@ -114,21 +115,16 @@ char *source_rewrite(const char *source, const char *kernel, const launch_shape 
     source += strncmp(source, byte_order_mark, 3) == 0 ? 3 : 0;
     tokens all = {0};
     definition own = {0};
-    char *text = NULL;
-    size_t size = 0;
+    printout text = {0};
     bool ready =
         !guard || (tokens_read(source, LANGUAGE_C, &all) && find_kernel(&all, kernel, &own));
-    FILE *out = ready ? open_memstream(&text, &size) : NULL;
+    FILE *out = ready ? printout_open(&text) : NULL;
     if (out) {
         write_prelude(out, shape, guard);
         if (guard)
             write_guarded(out, &source, &own);
         fputs(source, out);
-        ready = !ferror(out);
-        ready &= fclose(out) == 0;
     }
     free(all.first);
-    if (!ready)
-        free(text);
-    return ready ? text : NULL;
+    return printout_finish(&text, true);
 }

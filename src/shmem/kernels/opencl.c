@@ -1,5 +1,6 @@
 /* Building and launching OpenCL kernels that communicate. They are given the host's own addresses.
  */
+#include "base/printout.h"
 #include "shmem/kernels/bridge.h"
 #include "shmem/kernels/opencl_calls.h"
 #include "shmem/kernels/waiting.h"
@@ -93,9 +94,8 @@ static cl_int build(const char *call, cl_program program, cl_device_id device, c
 
 /* The program's -D options must not rename anything in the prelude. */
 static char *guard_macros(const char *call, const char *options, bool begins) {
-    char *text = NULL;
-    size_t size = 0;
-    FILE *out = open_memstream(&text, &size);
+    printout lines;
+    FILE *out = printout_open(&lines);
     for (const char *at = options; out && at && (at = strstr(at, "-D"));) {
         bool is_option = at == options || isspace(at[-1]);
         at += 2 + strspn(at + 2, " \t");
@@ -107,7 +107,8 @@ static char *guard_macros(const char *call, const char *options, bool begins) {
         else if (is_option && length)
             fprintf(out, "#pragma pop_macro(\"%.*s\")\n", length, at);
     }
-    if (!out || fputs("\n#line 1\n", out) < 0 || fclose(out))
+    char *text = printout_finish(&lines, out && fputs("\n#line 1\n", out) >= 0);
+    if (!text)
         die(call, "the process is out of memory");
     return text;
 }

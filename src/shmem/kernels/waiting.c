@@ -1,5 +1,6 @@
 #include "shmem/kernels/waiting.h"
 
+#include "base/printout.h"
 #include "syntax/tokens.h"
 
 #include <stdio.h>
@@ -72,17 +73,14 @@ static void spread(piece *pieces, size_t count, size_t *queue, FILE *out) {
 
 char *kernels_that_wait(const char *source) {
     tokens all = {0};
-    char *text = NULL;
-    size_t size = 0, most = tokens_read(source, LANGUAGE_C, &all) ? all.end - all.first + 1 : 0;
+    printout marks = {0};
+    size_t most = tokens_read(source, LANGUAGE_C, &all) ? all.end - all.first + 1 : 0;
     piece *pieces = most ? calloc(most, sizeof *pieces) : NULL;
     size_t *queue = pieces ? calloc(most, sizeof *queue) : NULL;
-    FILE *out = queue ? open_memstream(&text, &size) : NULL;
-    if (out) {
-        spread(pieces, find_pieces(&all, pieces), queue, out);
-        fclose(out);
-    }
+    if (queue && printout_open(&marks))
+        spread(pieces, find_pieces(&all, pieces), queue, marks.out);
     free(queue);
     free(pieces);
     free(all.first);
-    return text;
+    return printout_finish(&marks, true);
 }
