@@ -100,11 +100,14 @@ target_link_libraries(carpool_loader PUBLIC carpool_base carpool PkgConfig::jans
 add_subdirectory(src/preempt)
 add_subdirectory(src/shmem)
 
-folder_sources(sources src/cli src/daemon)
+folder_sources(sources src/daemon)
+add_library(carpool_daemon STATIC ${sources})
+target_link_libraries(carpool_daemon PUBLIC carpool_base carpool PkgConfig::event PkgConfig::sodium)
+
+folder_sources(sources src/cli)
 add_executable(carpool_command ${sources})
 target_compile_definitions(carpool_command PRIVATE CARPOOL_LIBRARIES_FROM_COMMAND="${lib_from_bin}")
-target_link_libraries(carpool_command PRIVATE carpool_loader PkgConfig::event PkgConfig::sodium
-                      PkgConfig::curses)
+target_link_libraries(carpool_command PRIVATE carpool_daemon carpool_loader PkgConfig::curses)
 set_target_properties(carpool_command PROPERTIES
                       OUTPUT_NAME carpool INSTALL_RPATH $ORIGIN/${lib_from_bin})
 
@@ -136,6 +139,8 @@ endif()
 if(CARPOOL_DEVELOPER AND NOT CMAKE_CROSSCOMPILING)
   add_subdirectory(tests/shmem)
   add_subdirectory(bench)
+  file(GLOB sweep CONFIGURE_DEPENDS tests/sweep/*.c) # for the linters; the tests build them
+  add_library(sweep OBJECT EXCLUDE_FROM_ALL ${sweep})
   file(GLOB_RECURSE examples CONFIGURE_DEPENDS examples/*.c) # for their warnings; tests run them
   add_library(examples OBJECT ${examples})
   target_link_libraries(examples PRIVATE carpool_shmem)

@@ -62,6 +62,13 @@ need_carpool() {
         --config-settings "build-dir=$root/build/wheel" "$root"
 }
 
+# Older sanitizers cannot start under the address randomisation of newer kernels.
+without_random_addresses() {
+    local fixed=(setarch --addr-no-randomize)
+    "${fixed[@]}" true 2>/dev/null || fixed=()
+    "${fixed[@]}" "$@"
+}
+
 debian_release() {
     sed -n 's/^VERSION_CODENAME=//p' /etc/os-release
 }

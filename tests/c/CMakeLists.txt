@@ -16,7 +16,11 @@ foreach(source IN LISTS sources)
                        "LD_LIBRARY_PATH=${CMAKE_BINARY_DIR}/doubles;CARPOOL_DOUBLE_FOLDER=${cards}")
 endforeach()
 
-target_sources(test_rule PRIVATE ${PROJECT_SOURCE_DIR}/src/daemon/rule.c)
+add_library(rig STATIC rig.c format_1.c)
+target_link_libraries(rig PUBLIC carpool_daemon)
+
+target_link_libraries(test_kept_state PRIVATE rig)
+target_link_libraries(test_rule PRIVATE carpool_daemon)
 target_link_libraries(test_rewrite PRIVATE carpool_preempt)
 target_link_libraries(test_interception PRIVATE OpenCL ${CMAKE_DL_LIBS})
 target_include_directories(test_interception SYSTEM PRIVATE ${cuda_headers})
@@ -31,16 +35,23 @@ add_executable(check_dlsym check_dlsym.c) # scripts/test runs it for arm64
 add_test(NAME no_violations COMMAND sh -c "! { cat violations && rm violations; } 2>/dev/null"
          WORKING_DIRECTORY ${cards})
 
-# It calls into the library's insides, so it is made of the same objects.
-if(CMAKE_C_COMPILER_ID STREQUAL Clang)
-  add_executable(fuzz_peer fuzz_peer.c $<TARGET_OBJECTS:carpool>)
-  target_link_libraries(fuzz_peer PRIVATE carpool_base PkgConfig::sodium)
-  target_link_options(fuzz_peer PRIVATE -fsanitize=fuzzer)
-  add_executable(fuzz_rewrite fuzz_rewrite.c)
-  target_link_libraries(fuzz_rewrite PRIVATE carpool_preempt)
-  target_link_options(fuzz_rewrite PRIVATE -fsanitize=fuzzer)
+# Here each runs briefly, from a seed. scripts/fuzz runs them for longer.
+function(fuzzer name runs length)
+  add_executable(fuzz_${name} fuzz_${name}.c)
+  target_link_libraries(fuzz_${name} PRIVATE ${ARGN})
+  target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
   if(CARPOOL_SANITIZE)
-    add_test(NAME fuzz_rewrite COMMAND fuzz_rewrite -seed=1 -runs=20000 -max_len=60 -timeout=60)
-    add_test(NAME fuzz_peer COMMAND fuzz_peer -seed=1 -runs=8000 -max_len=120 -len_control=0 -timeout=60)
+    add_test(NAME fuzz_${name} COMMAND fuzz_${name} -seed=1 -runs=${runs} -max_len=${length}
+                                       -len_control=0 -timeout=60 -close_fd_mask=2)
   endif()
+endfunction()
+
+if(CMAKE_C_COMPILER_ID STREQUAL Clang)
+  fuzzer(checkpoint 30000 16 carpool_loader)
+  fuzzer(daemon 5000 200 rig)
+  fuzzer(kept_state 5000 100 rig)
+  fuzzer(rewrite 20000 60 carpool_preempt)
+  # It calls into the library's insides, so it is made of the same objects.
+  fuzzer(peer 8000 120 carpool_base PkgConfig::sodium)
+  target_sources(fuzz_peer PRIVATE $<TARGET_OBJECTS:carpool>)
 endif()

@@ -4,6 +4,7 @@
  * engine fence or post. Most steps build a frame from a few small numbers, so that the fuzzer soon
  * gets past the checks of sizes. The sanitizers guard the regions' bounds. */
 #include "base/fork.h"
+#include "fuzz.h"
 #include "transfer/request.h"
 #include "transfer/transports/pump.h"
 #include "transfer/transports/stream.h"
@@ -14,11 +15,6 @@
 
 #define SIZE 200
 #define LARGE (40 * KIB)
-#define REQUIRE(condition) ((condition) ? (void)0 : (fputs(#condition "\n", stderr), abort()))
-
-typedef struct input {
-    const uint8_t *at, *end;
-} input;
 
 typedef struct session {
     carpool_peer *peer;
@@ -30,13 +26,9 @@ static carpool_engine *engine;
 static carpool_region *writable, *sealed, *landing;
 static char *sealed_bytes;
 
-static uint8_t take(input *in) {
-    return in->at < in->end ? *in->at++ : 0;
-}
-
 static uint64_t take_number(input *in) {
     static const uint64_t edges[] = {LARGE, MIB, MIB + 1, UINT32_MAX, INT64_MAX, UINT64_MAX - 3};
-    uint8_t byte = take(in);
+    uint8_t byte = input_take(in);
     return byte < 250 ? byte : edges[byte - 250];
 }
 
@@ -109,18 +101,18 @@ static void begin(session *own) {
 
 static void send_built_frame(int fd, input *in) {
     static uint64_t body[LARGE / 8 + 64];
-    frame_header header = {.kind = take(in) % (FRAME_KINDS + 1)};
-    uint8_t small = take(in);
+    frame_header header = {.kind = input_take(in) % (FRAME_KINDS + 1)};
+    uint8_t small = input_take(in);
     header.grant = small & 3;
     header.value = small >> 2 & 1;
     header.count = small >> 3 & 3;
-    header.status = small >> 5 == 7 ? take(in) : 0;
+    header.status = small >> 5 == 7 ? input_take(in) : 0;
     uint64_t size = header.count * sizeof(frame_range);
     for (size_t i = 0; i < 6; i++) {
         body[i] = take_number(in);
         size += header.kind == FRAME_WRITE && i % 2 && i < 2 * header.count ? body[i] : 0;
     }
-    body[3] |= header.kind == FRAME_ATOMIC ? (uint64_t)take(in) << 8 : 0;
+    body[3] |= header.kind == FRAME_ATOMIC ? (uint64_t)input_take(in) << 8 : 0;
     header.size = (uint32_t)MIN(size + take_number(in), sizeof body);
     send_frame(fd, header, body);
 }
@@ -139,15 +131,15 @@ static void post(const session *own, uint8_t kind) {
 }
 
 static void take_step(const session *own, input *in) {
-    uint8_t step = take(in);
+    uint8_t step = input_take(in);
     int fd = step & 1 ? own->stream : own->link;
     if ((step >> 1) % 8 == 0) {
-        size_t size = take(in);
-        size = MIN(size, (size_t)(in->end - in->at));
-        socket_send(fd, in->at, size, NULL);
-        in->at += size;
+        size_t size = input_take(in);
+        size = MIN(size, in->size);
+        socket_send(fd, in->bytes, size, NULL);
+        *in = (input){in->bytes + size, in->size - size};
     } else if ((step >> 1) % 8 == 1) {
-        post(own, take(in));
+        post(own, input_take(in));
     } else if ((step >> 1) % 8 == 2) {
         carpool_region_fence(step & 1 ? writable : sealed, NULL, 0);
     } else {
@@ -161,7 +153,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
         set_up();
     session own;
     begin(&own);
-    for (input in = {bytes, bytes + size}; in.at < in.end;)
+    for (input in = {bytes, size}; in.size;)
         take_step(&own, &in);
     carpool_peer_disconnect(own.peer);
     carpool_remote_close(own.remote);

@@ -2,6 +2,7 @@
  *
  * In text, each byte from 128 stands for a word, so that the fuzzer soon writes kernels. */
 #include "base/util.h"
+#include "fuzz.h"
 #include "preempt/rewrite/fatbin.h"
 #include "preempt/rewrite/ptx.h"
 #include "preempt/rewrite/source.h"
@@ -9,8 +10,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-#define REQUIRE(condition) ((condition) ? (void)0 : (fputs(#condition "\n", stderr), abort()))
 
 // clang-format off
 static const char *const words[] = {
