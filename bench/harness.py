@@ -50,6 +50,12 @@ def cpu_seconds(pid: int) -> float:
     return time.clock_gettime(~pid << 3 | 2)
 
 
+def memory_of(pid: int, *fields: str) -> float:
+    """In MiB."""
+    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
+    return sum(int(line.split()[1]) for line in lines if line.split(":")[0] in fields) / 1024
+
+
 def compare(
     contenders: Mapping[str, Callable[[], Any]],
     verify: Callable[[Any], bool],

@@ -15,6 +15,7 @@ import openshmem
 import pool
 import preemption
 import segments
+import service
 import transfers
 from harness import OURS, Footprint, Result
 
@@ -27,6 +28,7 @@ SUITES = (
     "load",
     "workers",
     "idle",
+    "recovery",
     "alloc",
     "sleep",
     "scale",
@@ -40,14 +42,14 @@ SUITES = (
 
 
 @contextmanager
-def own_daemon() -> Iterator[int]:
+def own_daemon() -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["CARPOOL_SOCKET"] = f"{folder}/socket"
         command = [sys.executable, "-m", "carpool", "daemon"]
         with subprocess.Popen(command, stderr=subprocess.PIPE) as daemon:
             daemon.stderr.readline()
             try:
-                yield daemon.pid
+                yield
             finally:
                 daemon.terminate()
 
@@ -123,14 +125,14 @@ def main() -> int:
         parser.error(f"there is no suite {unknown.pop()!r}")
     os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
     timed, met = [], True
-    with own_daemon() as daemon_pid:
+    with own_daemon():
         for suite in arguments.suites or SUITES:
             (run,) = (
                 vars(each)[suite]
-                for each in (transfers, network, segments, pool, preemption, openshmem)
+                for each in (transfers, network, segments, service, pool, preemption, openshmem)
                 if suite in vars(each)
             )
-            for result in run(daemon_pid) if suite == "idle" else run():
+            for result in run():
                 met &= show(result)
                 timed += [result] if isinstance(result, Result) and len(result.samples) > 1 else []
     if arguments.chart and timed:

@@ -3,7 +3,6 @@
 import mmap
 import os
 import tempfile
-import time
 from collections.abc import Iterator
 from multiprocessing.shared_memory import SharedMemory
 from pathlib import Path
@@ -13,7 +12,7 @@ import numpy as np
 import safetensors.numpy
 
 import carpool
-from harness import OURS, Footprint, Remote, Result, compare, cpu_seconds
+from harness import OURS, Footprint, Remote, Result, compare, memory_of
 
 GIB, MIB = 2**30, 2**20
 TENSORS = 64
@@ -99,11 +98,6 @@ def load() -> Iterator[Result]:
     yield Result("Load 1 GiB from the page cache", samples, {"read": 0.8}, GIB)
 
 
-def memory_of(pid: int, *fields: str) -> float:
-    lines = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()
-    return sum(int(line.split()[1]) for line in lines if line.split(":")[0] in fields) / 1024
-
-
 class Worker:
     """The weights are converted to bfloat16 as they load, as is usual in serving. So a worker
     without Carpool has its own copy, rather than a mapping of the checkpoint."""
@@ -159,16 +153,3 @@ def workers() -> Iterator[Footprint]:
     if any(answer != answers[0] for answer in answers):
         raise RuntimeError("the workers disagree")
     carpool.remove("model")
-
-
-def idle(daemon_pid: int) -> Iterator[Footprint]:
-    with carpool.publish("held", {"a": np.zeros(256 * MIB, np.uint8)}):
-        time.sleep(0.1)
-        before = cpu_seconds(daemon_pid)
-        time.sleep(5)
-        used = cpu_seconds(daemon_pid) - before
-        yield Footprint(
-            "Idle daemon, with a segment and a tenant: RSS", memory_of(daemon_pid, "Rss"), "MiB", 10
-        )
-        yield Footprint("The same: CPU time in 5 s", used * 1e6, "us", 0)
-    carpool.remove("held")

@@ -56,6 +56,19 @@ int selection_encode(const selection *chosen, fd_list *fds) {
     return MIN(fd, 0);
 }
 
+static bool declare_asleep(const carpool_group *group) {
+    call call = {.request.operation = DAEMON_SLEEP};
+    selection all;
+    int status = select_members(group, NULL, HOLD_ASLEEP, &all);
+    if (status == 0)
+        status = selection_encode(&all, &call.request_fds);
+    if (status == 0 && all.count)
+        status = connection_call(&call, 1);
+    free(all.holds);
+    fd_list_close(&call.request_fds);
+    return status == 0 || status == -ETIMEDOUT; /* a daemon that is late still gets it */
+}
+
 /* It lists all that is asleep, so a message that is lost is made up for by the next. */
 void selection_declare_asleep(const carpool_group *group, const selection *chosen) {
     for (size_t i = 0; i < chosen->count; i++)
@@ -63,13 +76,8 @@ void selection_declare_asleep(const carpool_group *group, const selection *chose
     saved_error error;
     error_save(&error);
     wait_defer_interrupts(true);
-    call call = {.request.operation = DAEMON_SLEEP};
-    selection all;
-    if (select_members(group, NULL, HOLD_ASLEEP, &all) == 0 && all.count &&
-        selection_encode(&all, &call.request_fds) == 0)
-        connection_call(&call, 1);
-    free(all.holds);
-    fd_list_close(&call.request_fds);
+    if (!declare_asleep(group))
+        declare_asleep(group);
     wait_defer_interrupts(false);
     error_restore(&error);
 }

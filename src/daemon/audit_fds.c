@@ -8,6 +8,7 @@
 #include "daemon/server.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
@@ -76,7 +77,7 @@ static bool has(const bitmap *map, int fd) {
 
 static void add(int fd, void *context) {
     bitmap *map = context;
-    if (fcntl(fd, F_GETFD) < 0)
+    if (fcntl(fd, F_GETFD) < 0 && errno == EBADF)
         map->closed++;
     else if ((size_t)fd < map->bits)
         map->words[fd / 64] |= (uint64_t)1 << fd % 64;

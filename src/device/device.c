@@ -1,30 +1,29 @@
-/* Finding devices. A kind's driver is loaded when one of its devices is first named. */
+/* Finding devices. A kind's driver is loaded when one of its devices is first named. A failure
+ * is not remembered, since a shortage may pass and a driver may be installed. */
 #include "device/device.h"
 
 #include "base/error.h"
 #include "base/text.h"
 #include "base/util.h"
+#include "device/driver.h"
 
-#include <pthread.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #define MAX_OF_A_KIND 32
 
 typedef struct census {
     const device_kind *kind;
-    pthread_once_t once;
+    _Atomic pid_t taker; /* a lock that is free in a forked child */
     device *devices;
-    size_t count;
-    char problem[DEVICE_PROBLEM_CAPACITY];
+    driver_session *sessions;
+    _Atomic size_t count; /* its release publishes the devices */
 } census;
 
-static census censuses[DEVICE_KINDS] = {{.kind = &cuda_kind, .once = PTHREAD_ONCE_INIT},
-                                        {.kind = &hip_kind, .once = PTHREAD_ONCE_INIT},
-                                        {.kind = &ascend_kind, .once = PTHREAD_ONCE_INIT},
-                                        {.kind = &opencl_kind, .once = PTHREAD_ONCE_INIT}};
-
-static _Thread_local census *being_taken; /* pthread_once() passes no argument */
+static census censuses[DEVICE_KINDS] = {
+    {.kind = &cuda_kind}, {.kind = &hip_kind}, {.kind = &ascend_kind}, {.kind = &opencl_kind}};
 
 const device_kind *device_kind_at(size_t index) {
     return index < DEVICE_KINDS ? censuses[index].kind : NULL;
@@ -36,9 +35,13 @@ void device_spell_uuid(const char *kind, const uint8_t uuid[16], char text[DEVIC
         text_append(text, DEVICE_NAME_CAPACITY, "%02x", uuid[i]);
 }
 
-static void describe(const device_kind *kind, int ordinal, device *device) {
+static void describe(const census *census, int ordinal) {
+    const device_kind *kind = census->kind;
+    device *device = &census->devices[ordinal];
     uint8_t uuid[16] = {0};
     *device = (struct device){.kind = kind, .operations = kind->operations, .ordinal = ordinal};
+    device->session = &census->sessions[ordinal];
+    device->session->handle = ordinal;
     text_format(device->name, sizeof device->name, "%s:%d", kind->name, ordinal);
     if (kind->describe(device, uuid) < 0)
         text_copy(device->problem, sizeof device->problem, carpool_error());
@@ -46,35 +49,45 @@ static void describe(const device_kind *kind, int ordinal, device *device) {
     device_spell_uuid(kind->name, uuid, device->uuid);
 }
 
-static void take_census(void) {
-    census *census = being_taken;
-    int count = 0, status = census->kind->load(&count);
+static size_t census_count(const census *census) {
+    return atomic_load_explicit(&census->count, memory_order_acquire);
+}
+
+static int take_census(census *census) {
+    int count = 0;
+    if (census->kind->load(&count) < 0)
+        return -ENODEV;
     count = MIN(count, MAX_OF_A_KIND);
-    if (status == 0 && count <= 0)
-        status = fail(ENODEV, "the driver finds no device");
-    if (status == 0)
-        census->devices = calloc((size_t)count, sizeof(device));
-    if (status == 0 && !census->devices)
-        status = fail_no_memory();
-    if (status != 0) {
-        text_copy(census->problem, sizeof census->problem, carpool_error());
-        return;
+    if (count <= 0)
+        return fail(ENODEV, "the driver finds no device");
+    census->devices = calloc((size_t)count, sizeof(device));
+    census->sessions = calloc((size_t)count, sizeof(driver_session));
+    if (!census->devices || !census->sessions) {
+        free(census->devices);
+        free(census->sessions);
+        return fail_no_memory();
     }
     for (int i = 0; i < count; i++)
-        describe(census->kind, i, &census->devices[i]);
-    census->count = (size_t)count;
+        describe(census, i);
+    atomic_store_explicit(&census->count, (size_t)count, memory_order_release);
+    return 0;
 }
 
 int device_kind_list(const device_kind *kind, const device **devices, size_t *count) {
     census *census = censuses;
     while (census->kind != kind)
         census++;
-    being_taken = census;
-    pthread_once(&census->once, take_census);
-    if (!census->count)
-        return fail(ENODEV, "%s", census->problem);
+    if (!census_count(census)) {
+        pid_t self = getpid();
+        while (atomic_exchange_explicit(&census->taker, self, memory_order_acquire) == self)
+            usleep(1000);
+        int status = census_count(census) ? 0 : take_census(census);
+        atomic_store_explicit(&census->taker, 0, memory_order_release);
+        if (status < 0)
+            return status;
+    }
     *devices = census->devices;
-    *count = census->count;
+    *count = census_count(census);
     return 0;
 }
 

@@ -68,7 +68,8 @@ typedef struct device_operations {
 
 typedef struct device_kind {
     const char *name;
-    /* Loads the driver, and counts the devices that this process sees. Called once. */
+    /* Loads the driver, and counts the devices that this process sees. Not called again after that.
+     */
     int (*load)(int *count);
     /* Fills in a device, whose ordinal is set. */
     int (*describe)(device *, uint8_t uuid[16]);

@@ -34,14 +34,6 @@ int driver_open(const char *const *libraries, const char *const *symbols, void *
     return status;
 }
 
-int driver_session_create(device *device, int handle) {
-    device->session = calloc(1, sizeof *device->session);
-    if (!device->session)
-        return fail_no_memory();
-    device->session->handle = handle;
-    return 0;
-}
-
 /* Release and acquire, so that the next user sees what the last one did. */
 void *idle_put(_Atomic(void *) slots[IDLE_LIMIT], void *thing) {
     for (size_t i = 0; thing && i < IDLE_LIMIT; i++)

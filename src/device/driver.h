@@ -101,9 +101,6 @@ void *idle_take(_Atomic(void *) slots[IDLE_LIMIT]);
 /* Streams are kept between calls. Returning one waits for it, and gives the first failure. */
 int stream_borrow(const device *device, void **stream);
 int stream_return(const device *device, void *stream, int status);
-
-int driver_session_create(device *device, int handle);
-
 /* Fills mapped device memory through pinned pieces, so that filling and copying overlap. */
 int staging_upload(const device *device, void *address, uint64_t size, const filler *filler);
 

@@ -125,7 +125,10 @@ static int open_by_kind(checkpoint *checkpoint, const char *path) {
         return status;
     if (strstr(path, ".safetensors.index.") && text_ends_with(path, ".json"))
         return read_index(checkpoint, file);
-    if (text_ends_with(path, ".safetensors") || safetensors_recognise(file))
+    bool has_tensors = text_ends_with(path, ".safetensors");
+    if (!has_tensors && (status = safetensors_recognise(file, &has_tensors)) < 0)
+        return status;
+    if (has_tensors)
         return safetensors_read(checkpoint);
     status = checkpoint_grow_runs(checkpoint, 1);
     if (status == 0) {

@@ -41,7 +41,7 @@ void checkpoint_close(checkpoint *checkpoint);
 int safetensors_read(checkpoint *checkpoint);
 
 /* Whether a file without the usual ending begins as safetensors does. */
-bool safetensors_recognise(const checkpoint_file *file);
+int safetensors_recognise(const checkpoint_file *file, bool *recognised);
 
 /* Makes room for `count` more runs. */
 int checkpoint_grow_runs(checkpoint *checkpoint, size_t count);

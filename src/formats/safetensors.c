@@ -20,13 +20,14 @@ typedef struct header_entry {
     uint64_t begin, end;
 } header_entry;
 
-bool safetensors_recognise(const checkpoint_file *file) {
+int safetensors_recognise(const checkpoint_file *file, bool *recognised) {
     struct {
         uint64_t length;
         char text[8];
-    } start;
-    return file->size >= sizeof start && file_read_at(file->fd, &start, sizeof start, 0) == 0 &&
-           le64toh(start.length) <= HEADER_LIMIT && memcmp(start.text, "{\"", 2) == 0;
+    } start = {0};
+    int status = file->size < sizeof start ? 0 : file_read_at(file->fd, &start, sizeof start, 0);
+    *recognised = le64toh(start.length) <= HEADER_LIMIT && memcmp(start.text, "{\"", 2) == 0;
+    return status;
 }
 
 static int read_header(const checkpoint_file *file, json_t **header, uint64_t *data_start) {

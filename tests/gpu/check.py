@@ -48,7 +48,8 @@ def plan(folder, rehearse, bundle):
         "questions": (30, [[sys.executable, ROOT / "tests/gpu/questions.py"]]),
         "bench": (40, [[*bench, "alloc", "sleep", "load", "--device", "cuda:0"]]),
         "pytorch": (70, [[*pytest, "tests/python/test_torch_groups.py"]]),
-        "conformance": (95, [[*pytest, "tests/python/test_conformance.py"]]),
+        "conformance": (80, [[*pytest, "tests/python/test_conformance.py"]]),
+        "keeper": (15, [[*pytest, "-k", "cuda", "tests/python/test_keeper.py"]]),
         "transfers": (
             55,
             [
@@ -89,13 +90,14 @@ def run_step(commands, deadline):
     """With a daemon of its own, so that it starts from an empty card."""
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "a+") as log:
         os.environ["CARPOOL_SOCKET"] = f"{folder}/socket"
-        with subprocess.Popen([*CARPOOL, "daemon"], stderr=subprocess.PIPE, text=True) as daemon:
+        options = {"stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+        with subprocess.Popen([*CARPOOL, "daemon"], **options) as daemon:
             try:
                 if "serving" not in (line := daemon.stderr.readline()):
                     print(line, file=log, flush=True)
                 verdicts = [run(command, deadline, log) for command in commands]
             finally:
-                daemon.kill()
+                os.killpg(daemon.pid, signal.SIGKILL)  # with its keeper
         log.seek(0)
         lines = log.buffer.read().decode(errors="replace").strip().splitlines()
     if len(lines) > 2 * LAST_LINES:

@@ -37,6 +37,7 @@ def pytest_addoption(parser):
     parser.addoption("--kind", choices=KINDS, help="run the device tests on this kind alone")
     parser.addoption("--real", action="store_true", help="use the machine's drivers, not doubles")
     parser.addoption("--doubles", type=Path, help="the doubles, already built")
+    parser.addoption("--soak", type=float, default=9, help="seconds that the soak lasts")
 
 
 def pytest_configure(config):
@@ -109,7 +110,7 @@ def restart(daemon):
 @pytest.fixture(scope="session")
 def doubles(request, tmp_path_factory):
     if request.config.option.doubles:
-        return request.config.option.doubles
+        return request.config.option.doubles.resolve()
     build = tmp_path_factory.mktemp("doubles")
     python = f"-DPython_EXECUTABLE={sys.executable}"
     subprocess.check_output(["cmake", "-S", ROOT / "tests" / "doubles", "-B", build, python])

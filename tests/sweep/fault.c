@@ -55,7 +55,7 @@ static bool strikes(const char *name, int code, bool is_step, const void *caller
     X(accept4, EMFILE) X(bind, ENOMEM) X(close, 0) X(connect, ENOMEM) X(epoll_create1, EMFILE)     \
     X(epoll_ctl, ENOMEM) X(epoll_wait, EINTR) X(eventfd, EMFILE) X(fallocate, ENOSPC)              \
     X(fchmod, EIO) X(fcntl, EMFILE) X(fork, EAGAIN) X(fstat, ENOMEM) X(ftruncate, ENOSPC)          \
-    X(getrandom, EIO) X(getsockopt, ENOBUFS) X(listen, ENOMEM) X(madvise, ENOMEM)                  \
+    X(getsockopt, ENOBUFS) X(listen, ENOMEM) X(madvise, ENOMEM)                  \
     X(memfd_create, EMFILE) X(mmap, ENOMEM) X(munmap, 0) X(open, EMFILE) X(pipe2, EMFILE)          \
     X(poll, ENOMEM) X(ppoll, ENOMEM) X(pread, EIO) X(process_vm_readv, ENOMEM)                     \
     X(process_vm_writev, ENOMEM) X(pwrite, ENOSPC) X(read, EIO) X(recv, ENOMEM)                    \

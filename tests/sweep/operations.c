@@ -3,6 +3,7 @@
 #include "sweep.h"
 
 #include "base/private.h"
+#include "loader/loader.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -181,6 +182,16 @@ static void run_transfer(void) {
     }
 }
 
+/* The file is "model", in the working folder. */
+static void run_load(void) {
+    carpool_segment *segment = NULL;
+    arm();
+    STEP(loader_load("swept", "model", OPTIONS(carpool_segment_options, .device = device), false,
+                     &segment, &(bool){0}));
+    CHECK(is_whole(segment));
+    carpool_segment_close(segment);
+}
+
 /* The steps include the next daemon's start, and the tenants' return. */
 static void run_restart(void) {
     publish("swept", 1);
@@ -199,5 +210,6 @@ const operation operations[] = {{"alloc", run_alloc},
                                 {"turn", run_turn},
                                 {"job", run_job},
                                 {"transfer", run_transfer},
+                                {"load", run_load},
                                 {"restart", run_restart},
                                 {0}};

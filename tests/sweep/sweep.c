@@ -36,7 +36,7 @@ static outcome *last;
 
 void give_up(const char *what, int line) {
     *countdown = 0;
-    fprintf(stderr, "step %lld (%s): line %d: %s; the last error: %s\n", (long long)step,
+    fprintf(stderr, "step %lld (%s): line %d: %.80s; the last error: %s\n", (long long)step,
             shared->struck, line, what, carpool_error());
     _exit(1);
 }
