@@ -75,7 +75,7 @@ class Soak:
             assert self.kill(name) == -signal.SIGKILL
         (self.folder / "pause").touch()
         with open(self.folder / "working") as working:
-            fcntl.flock(working, fcntl.LOCK_EX)
+            eventually(lambda: is_free(working), timeout=120)
             eventually(lambda: not self.daemon.problems() and len(listing("ps")) == 4)
             yield [
                 self.daemon.pid,
@@ -85,10 +85,16 @@ class Soak:
         (self.folder / "pause").unlink()
 
 
+def is_free(file):
+    with contextlib.suppress(BlockingIOError):
+        return not fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 def private_memory(pid):
     return int(re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) << 10
 
 
+@pytest.mark.timeout(0)  # each of its waits is bounded
 @pytest.mark.kinds("opencl")
 def test_everything_at_once(device, daemon, spawn, folder, cases, request):
     daemon.replace("--pool", "host=1G", "--pool", f"{device}=4M")
