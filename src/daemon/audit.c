@@ -71,7 +71,7 @@ static void count_hold(tenant_hold *hold, int by) {
 
 static void count_tenant(tenant *tenant, int by) {
     tenant->usage->connections += by * !tenant->absent;
-    tenant->state->awaited += by * tenant_is_awaited(tenant);
+    tenant->state->awaited += tenant_is_awaited(tenant) ? (size_t)by : 0;
     const passenger *seated = NULL;
     LIST_FOREACH(seated, &tenant->passengers, tenant_link)
         tenant->usage->files += by * FILES_OF_A_SEAT;

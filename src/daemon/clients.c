@@ -103,6 +103,8 @@ static int identify(int fd, credentials *who) {
     socklen_t size = 0;
     if (getsockopt(fd, SOL_SOCKET, SO_PEERGROUPS, NULL, &size) == 0 || errno == ENOPROTOOPT)
         return 0;
+    if (errno == EFAULT || (errno == ERANGE && !size)) /* how QEMU lacks the option */
+        return 0;
     if (errno != ERANGE || !(who->groups = malloc(size)) ||
         getsockopt(fd, SOL_SOCKET, SO_PEERGROUPS, who->groups, &size))
         return fail_errno("the daemon cannot read this process's groups");

@@ -34,11 +34,11 @@ static void put(kept_kind kind, uint64_t id, const void *bytes, size_t size, int
     fd_list fds = {0};
     fd_list_add(&fds, first);
     fd_list_add(&fds, second);
-    while (size && !((const char *)bytes)[size - 1])
+    memcpy(message.bytes, bytes, size = MIN(size, sizeof message.bytes));
+    while (size && !message.bytes[size - 1])
         size--;
-    memcpy(message.bytes, bytes, MIN(size, sizeof message.bytes));
     if (line.digest)
-        *line.digest += record_digest(kind, id, bytes, size, fds.count);
+        *line.digest += record_digest(kind, id, message.bytes, size, fds.count);
     else if (line.started)
         keeper_send(line.socket, &message, size, &fds);
 }
@@ -91,7 +91,7 @@ void keep_job(const job *job) {
 }
 
 void keep_tenant(const tenant *tenant) {
-    if (!tenant->id)
+    if (!tenant->id || !tenant->job)
         return;
     kept_tenant kept = {payers_as_kept(&tenant->job->payers), tenant->token,
                         fd_flags(tenant->pidfd, tenant->bell) |

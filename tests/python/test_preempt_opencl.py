@@ -98,8 +98,10 @@ kernel = programs.kernel_of(programs.STEP % "v[i] = churn(churn(get_global_size(
     eventually(lambda: child("marks.any()"))
     rival("programs.occupy()")
     eventually(lambda: row_of(child)["preemptions"] and row_of(child)["state"] == "held")
-    done = child("np.count_nonzero(marks)")
-    assert child("time.sleep(0.2) or np.count_nonzero(marks)") == done < 1 << 22
+    count = "np.count_nonzero(marks)"  # the slice that was in flight may still add to it
+    eventually(lambda: child(f"{count} == (time.sleep(0.3) or {count})"))
+    done = child(count)
+    assert done < 1 << 22
     rival("programs.vacate()")
     eventually(lambda: child("np.count_nonzero(marks)") > done)
 

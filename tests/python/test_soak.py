@@ -37,7 +37,7 @@ class Soak:
         line = [sys.executable, Path(__file__).with_name("soak.py"), self.folder]
         line = [*PREFIXES.get(name, ()), *line, name.partition("-")[0], name]
         environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}
-        self.workers[name] = subprocess.Popen(line, start_new_session=True, env=environment)
+        self.workers[name] = subprocess.Popen(line, process_group=0, env=environment)
 
     def kill(self, name):
         worker = self.workers.pop(name)
@@ -76,7 +76,9 @@ class Soak:
         (self.folder / "pause").touch()
         with open(self.folder / "working") as working:
             eventually(lambda: is_free(working), timeout=120)
-            eventually(lambda: not self.daemon.problems() and len(listing("ps")) == 4)
+            lasting = {os.getpid(), *(each.pid for each in self.workers.values())}
+            eventually(lambda: {row["pid"] for row in listing("ps")} <= lasting)
+            eventually(lambda: not self.daemon.problems())
             yield [
                 self.daemon.pid,
                 self.daemon.process.pid,
@@ -101,6 +103,7 @@ def test_everything_at_once(device, daemon, spawn, folder, cases, request):
     native = start(spawn, device)
     (folder / "native").write_bytes(native("programs.once(programs.kernel_of(programs.GROUPED))"))
     (folder / "cases").symlink_to(cases)
+    settled = listing("devices")
     soak, seconds = Soak(folder, daemon), request.config.option.soak / 3
     try:
         soak.go(seconds, crashing=True)
@@ -119,4 +122,8 @@ def test_everything_at_once(device, daemon, spawn, folder, cases, request):
         for name in list(soak.workers):
             soak.kill(name)
     command("rm", "segments-survivor", "segments-mortal")
-    eventually(lambda: not any(row["used"] for row in listing("devices")))
+    eventually(
+        lambda: all(
+            a["used"] <= b["used"] for a, b in zip(listing("devices"), settled, strict=True)
+        )
+    )

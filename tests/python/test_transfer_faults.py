@@ -292,7 +292,8 @@ if os.fork() == 0:
     assert pair.far("engine.notifications(0)[0].data") == b"from the child"
     writer.process.stdin.close()
     assert writer.process.wait(30) == 0
-    pair.far("region.deregister()")
+    if pair.forced != "ucx":  # over its TCP, UCX may abort the target; see docs/transports.md
+        pair.far("region.deregister()")
 
 
 def test_a_forked_child_lets_go_of_a_segment_that_its_parent_registered(spawn):

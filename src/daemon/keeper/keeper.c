@@ -74,8 +74,8 @@ static void hear_signal(keeper *keeper) {
         return;
     keeper->stopping |= heard.ssi_signo != SIGHUP;
     if (keeper->daemon > 0) {
+        kill(keeper->daemon, SIGCONT); /* first, or it could undo a leak checker's stop at exit */
         kill(keeper->daemon, heard.ssi_signo == SIGHUP ? SIGHUP : SIGTERM);
-        kill(keeper->daemon, SIGCONT);
     }
 }
 

@@ -79,7 +79,8 @@ void record_read(const record *record, void *ours, size_t size) {
 }
 
 uint64_t record_digest(uint32_t kind, uint64_t id, const void *bytes, size_t size, int fd_count) {
-    uint64_t key[] = {kind, id, (uint64_t)fd_count};
+    uint8_t key[24];
+    memcpy(key, (uint64_t[]){kind, id, (uint64_t)fd_count}, sizeof key);
     return hash_bytes(hash_bytes(0, key, sizeof key), bytes, size);
 }
 

@@ -140,7 +140,9 @@ kernel_traits source_examine(const char *source, const char *others, const char 
     if (strstr(source, "#define CARPOOL_SHMEM_KERNEL_RING_H")) { /* see shmem/kernels/waiting.h */
         char mark[320];
         snprintf(mark, sizeof mark, "CARPOOL_WAITS_IN_%s=", kernel);
-        return (kernel_traits){.obstacle = "communicates through OpenSHMEM",
+        const char *obstacle = "communicates through OpenSHMEM";
+        return (kernel_traits){.obstacle = obstacle,
+                               .guard_obstacle = obstacle,
                                .waits_for_peers = strstr(others, mark)};
     }
     tokens lists[2] = {0};
