@@ -9,7 +9,7 @@
 
 #include <fcntl.h>
 
-void reply_describe(exchange *exchange, const tenant_hold *hold) {
+static void reply_describe(exchange *exchange, const tenant_hold *hold) {
     exchange->reply.kind = hold->kind;
     exchange->reply.extent = hold->extent ? hold->extent->id : 0;
     exchange->reply.segment.size = hold->extent ? hold->extent->size : 0;

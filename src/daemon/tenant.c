@@ -65,6 +65,12 @@ void tenant_destroy(tenant *tenant) {
     free(tenant);
 }
 
+static void group_takes_turns(tenant_group *group) {
+    if (!group->takes_turns)
+        LIST_INSERT_HEAD(&group->tenant->state->turn_takers, group, taker_link);
+    group->takes_turns = group->tenant->has_taken_turns = true;
+}
+
 int tenant_acquire_group(tenant *tenant, const daemon_request *request, tenant_group **group) {
     tenant_group *found = LIST_FIRST(&tenant->groups);
     while (found && found->id != request->group)
@@ -89,12 +95,6 @@ int tenant_acquire_group(tenant *tenant, const daemon_request *request, tenant_g
     found->references++;
     *group = found;
     return 0;
-}
-
-void group_takes_turns(tenant_group *group) {
-    if (!group->takes_turns)
-        LIST_INSERT_HEAD(&group->tenant->state->turn_takers, group, taker_link);
-    group->takes_turns = group->tenant->has_taken_turns = true;
 }
 
 void group_drop(tenant_group *group) {

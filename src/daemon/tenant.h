@@ -168,7 +168,6 @@ int tenant_check_usage(const tenant *tenant, usage more);
 /* Gives a reference to the group that a request names, making it if need be. */
 int tenant_acquire_group(tenant *tenant, const daemon_request *request, tenant_group **group);
 void group_drop(tenant_group *group);
-void group_takes_turns(tenant_group *group);
 
 /* A new hold has nothing, and no kind. */
 int group_add_hold(tenant_group *group, uint64_t id, tenant_hold **added);

@@ -24,7 +24,7 @@ const dtype *dtype_at(size_t index) {
     return index < COUNT_OF(dtypes) ? &dtypes[index] : NULL;
 }
 
-const dtype *dtype_find(const char *name) {
+static const dtype *dtype_find(const char *name) {
     for (size_t i = 0; name && i < COUNT_OF(dtypes); i++)
         if (strcmp(dtypes[i].name, name) == 0)
             return &dtypes[i];

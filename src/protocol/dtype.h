@@ -12,7 +12,6 @@ typedef struct dtype {
 
 /* NULL if there is none. */
 const dtype *dtype_at(size_t index);
-const dtype *dtype_find(const char *name);
 
 /* Checks a tensor's dtype, shape and strides, and gives the bytes that it spans. */
 int tensor_span(const carpool_tensor *tensor, uint64_t *size);
