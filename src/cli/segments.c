@@ -6,6 +6,8 @@
 
 #include <stdio.h>
 
+#define QUIET_WAIT 3.0 /* seconds before a load says what it is waiting for */
+
 void print_segment(const carpool_segment *segment) {
     const carpool_segment_info *info = carpool_segment_describe(segment);
     size_t tensors = 0;
@@ -29,15 +31,21 @@ static void report(const carpool_segment *segment, bool loaded, instant took) {
 int command_load(const arguments *arguments) {
     carpool_segment_options options = {.struct_size = sizeof options,
                                        .device = arguments->device,
-                                       .timeout = CARPOOL_FOREVER,
+                                       .timeout = QUIET_WAIT,
                                        .replace = arguments->replace};
     carpool_segment *segment = NULL;
     bool loaded = false;
     instant began = clock_now();
     int status = arguments->mode ? parse_mode(arguments->mode, &options.mode) : 0;
-    if (status == 0)
+    while (status == 0) {
         status = loader_load(arguments->words[0], arguments->words[1], &options, true, &segment,
                              &loaded);
+        if (status != -ETIMEDOUT || options.timeout != QUIET_WAIT)
+            break;
+        fprintf(stderr, "carpool: still waiting: %s\n", carpool_error());
+        options.timeout = CARPOOL_FOREVER;
+        status = 0;
+    }
     if (status == 0)
         report(segment, loaded, clock_now() - began);
     carpool_segment_close(segment);

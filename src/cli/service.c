@@ -32,6 +32,18 @@ static int parse_sizes(const arguments *arguments, daemon_options *options) {
     return status;
 }
 
+static int parse_doors(const arguments *arguments, door_rule *doors, size_t *count) {
+    for (int i = 0; i < arguments->sockets.count; i++) {
+        int status = parse_door(arguments->sockets.values[i], &doors[(*count)++]);
+        for (int j = 0; j < i && status == 0; j++)
+            if (strcmp(doors[i].path, doors[j].path) == 0)
+                status = fail(EINVAL, "--socket %s is given twice", doors[i].path);
+        if (status < 0)
+            return status;
+    }
+    return 0;
+}
+
 /* For a service of systemd's Type=notify. */
 static void notify_ready(void) {
     const char *path = getenv("NOTIFY_SOCKET");
@@ -93,9 +105,9 @@ int command_daemon(const arguments *arguments) {
     int status = arguments->idle_exit ? parse_seconds(arguments->idle_exit, &options.idle_exit) : 0;
     if (status == 0)
         status = parse_sizes(arguments, &options);
-    for (int i = 0; i < arguments->sockets.count && status == 0; i++)
-        status = parse_door(arguments->sockets.values[i], &doors[options.door_count++]);
     if (status == 0)
+        status = parse_doors(arguments, doors, &options.door_count);
+    if (status == 0 && !daemon_is_successor())
         status = find_own_path(arguments->line[0] = path);
     if (status == 0 && arguments->detach && !daemon_is_successor())
         status = detach();
@@ -125,7 +137,7 @@ int command_restart(const arguments *arguments) {
         return fail_while(status, "the next daemon has not started; the keeper goes on trying");
     printf("restarted: Carpool %s, pid %d\n", found.version, found.daemon);
     if (*found.problems)
-        status = fail(EIO, "%.*s; see 'carpool doctor'", (int)strcspn(found.problems, "\n"),
+        status = fail(EIO, "%.*s (see 'carpool doctor')", (int)strcspn(found.problems, "\n"),
                       found.problems);
     free(found.problems);
     return status;

@@ -13,6 +13,8 @@
 #include <spawn.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -99,6 +101,9 @@ int daemon_dial(bool may_start, char reached[PATH_MAX], instant deadline) {
     if (status < 0)
         return status;
     int fd = unix_connect(path, SOCK_SEQPACKET, deadline);
+    struct stat file;
+    if (is_absent(fd) && stat(path, &file) == 0 && S_ISDIR(file.st_mode))
+        return fail(ECONNREFUSED, "%s is a folder; CARPOOL_SOCKET names the socket in it", path);
     if (is_absent(fd) && setting_get(SETTING_SOCKET))
         return fail(ECONNREFUSED, "no daemon listens on %s (CARPOOL_SOCKET); run 'carpool daemon'",
                     path);
@@ -119,6 +124,9 @@ int daemon_dial(bool may_start, char reached[PATH_MAX], instant deadline) {
     }
     if (fd < 0)
         return fail_while(fd, "cannot reach the daemon");
-    text_copy(reached, PATH_MAX, path);
+    /* The program may change its folder. */
+    if (*path == '/' || !realpath(path, reached) ||
+        strlen(reached) >= sizeof((struct sockaddr_un){0}).sun_path)
+        text_copy(reached, PATH_MAX, path);
     return fd;
 }

@@ -87,8 +87,8 @@ static int check_name(const char *job) {
 int carpool_private_set_job(const char *job, const job_settings *change) {
     int status = job ? check_name(job) : 0;
     if (status == 0)
-        status =
-            send_settings(job ? job : "", change, 0, connection_attempt, deadline_for_daemon(0));
+        status = send_settings(job ? job : "", change, job ? 0 : FLAG_DESCRIBED, connection_attempt,
+                               deadline_for_daemon(0));
     fork_lock();
     if (status == 0 && !job)
         merge(&chosen, change);

@@ -19,18 +19,22 @@ typedef struct waking {
     bool keeps_losses;
 } waking;
 
-static int wake_one(hold *hold) {
+/* It is queued only if the daemon has restarted since it granted the memory. */
+static int wake_one(hold *hold, double timeout) {
     call call = {.request.operation = DAEMON_FETCH, .hold = hold};
     int status = call_set_device(&call, hold->device);
     if (status == 0)
-        status = connection_call(&call, 0);
+        status = connection_call(&call, timeout);
     return status < 0 ? status : hold_receive(&call, hold->access, 0);
 }
 
-static int wake_all(const selection *chosen) {
+static int wake_all(const selection *chosen, instant deadline) {
     size_t woken = 0;
     int status = 0;
-    while (woken < chosen->count && (status = wake_one(chosen->holds[woken])) == 0)
+    double left = (double)(MAX(deadline, deadline_for_daemon(0)) - clock_now()) / SECOND;
+    while (woken < chosen->count &&
+           (status = wake_one(chosen->holds[woken], deadline == NEVER ? CARPOOL_FOREVER : left)) ==
+               0)
         woken++;
     for (size_t i = 0; i < woken; i++) {
         hold *hold = chosen->holds[i];
@@ -81,7 +85,7 @@ static int attempt(waking *job) {
     fd_list_close(&call->request_fds);
     bool refused = status < 0 && status == call->reply.status;
     if (status == 0)
-        status = wake_all(&chosen);
+        status = wake_all(&chosen, job->deadline);
     if (status < 0 && !refused && chosen.count) /* the daemon has granted the memory, or yet may */
         selection_declare_asleep(job->group, &chosen);
     free(chosen.holds);

@@ -70,7 +70,7 @@ static void count_hold(tenant_hold *hold, int by) {
 }
 
 static void count_tenant(tenant *tenant, int by) {
-    tenant->usage->connections += by * !tenant->absent;
+    tenant->usage->connections += by;
     tenant->state->awaited += tenant_is_awaited(tenant) ? (size_t)by : 0;
     const passenger *seated = NULL;
     LIST_FOREACH(seated, &tenant->passengers, tenant_link)
@@ -91,9 +91,9 @@ static void count_all(state *state, int by) {
     tenant *each = NULL;
     TAILQ_FOREACH(each, &state->tenants, link)
         count_tenant(each, by);
-    extent *orphan = NULL;
-    SLIST_FOREACH(orphan, &state->orphans, orphan_link)
-    orphan->references += by;
+    for (extent *kept = SLIST_FIRST(&state->recovering); kept;
+         kept = SLIST_NEXT(kept, recovery_link))
+        kept->references += by;
     waiter *waiting = NULL;
     TAILQ_FOREACH(waiting, &state->waiters, link) {
         waiting->claim.group->references += by;

@@ -120,7 +120,7 @@ void client_welcome(server *server, unsigned door, int fd) {
     if (status == 0)
         status = payers_find(&server->state, who.uid, door, &payers);
     if (status == 0)
-        status = usage_check(&server->state, &who, payers.usage, (usage){.connections = 1});
+        status = usage_check_connection(&server->state, &who, payers.usage);
     if (status == 0)
         status = tenant_create(&server->state, &who, &tenant);
     if (status == 0) {

@@ -96,6 +96,8 @@ int serve_command(exchange *exchange) {
         return fail(EINVAL, "a job can be told to sleep or to wake");
     job *job = NULL;
     int status = job_find(exchange->tenant, exchange->request.name, &job);
+    if (status == 0) /* its groups may not all be declared yet */
+        status = queue_await_recovery(exchange);
     if (status != 0)
         return status;
     instant now = clock_now();

@@ -5,11 +5,10 @@
 
 /* An id is no proof of anything. So a declaration shares an extent only if that could give it no
  * more than an open would have. Otherwise it is charged for one of its own. */
-static extent *find_shared(const exchange *exchange, const tenant_hold *hold) {
+static extent *find_shared(const exchange *exchange, const tenant_hold *hold, uint64_t id) {
     const daemon_request *request = &exchange->request;
     const credentials *who = &exchange->tenant->who;
-    extent *known =
-        tree_find(&exchange->tenant->state->ledger.extents, &request->extent, compare_ids);
+    extent *known = tree_find(&exchange->tenant->state->ledger.extents, &id, compare_ids);
     if (!known || !hold->name || known->pool != hold->pool || known->size != request->size ||
         !(request->flags & FLAG_ASLEEP ? known->movable : known->resident && !known->empty))
         return NULL;
@@ -26,7 +25,11 @@ static extent *find_shared(const exchange *exchange, const tenant_hold *hold) {
 static int adopt(exchange *exchange, tenant_hold *hold, hold_kind kind) {
     const daemon_request *request = &exchange->request;
     ledger *ledger = &exchange->tenant->state->ledger;
-    extent *extent = find_shared(exchange, hold);
+    uint64_t id = request->extent;
+    extent *extent = find_shared(exchange, hold, id);
+    /* Tenants may have memory that the segment itself has lost. They share one stand-in for it. */
+    if (!extent && tree_find(&ledger->extents, &id, compare_ids))
+        extent = find_shared(exchange, hold, id = ~id);
     hold->asleep = request->flags & FLAG_ASLEEP;
     if (extent) {
         extent->references++;
@@ -36,8 +39,8 @@ static int adopt(exchange *exchange, tenant_hold *hold, hold_kind kind) {
     }
     if (request->size > LARGEST_EXTENT || hold->pool->used > UINT64_MAX / 4)
         return fail(EINVAL, "a declared extent is larger than any device");
-    int status = ledger_new_extent(ledger, hold->pool, hold->asleep ? 0 : request->extent,
-                                   request->size, &extent);
+    int status =
+        ledger_new_extent(ledger, hold->pool, hold->asleep ? 0 : id, request->size, &extent);
     if (status != 0)
         return status;
     if (!hold->asleep)

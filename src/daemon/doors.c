@@ -42,32 +42,52 @@ int doors_set_up(state *state) {
     return status;
 }
 
+static int listen_at(door *door) {
+    mode_t previous = umask(0111); /* the folder says who may connect */
+    int listener = unix_listen(door->path, SOCK_SEQPACKET);
+    umask(previous);
+    if (listener < 0)
+        return listener;
+    fd_close(&door->listener);
+    door->listener = listener;
+    return 0;
+}
+
+static bool is_missing(const door *door) {
+    return access(door->path, F_OK) && errno == ENOENT;
+}
+
 /* The lock file is never removed, so its holder alone may replace the socket. */
 static int open_door(door *door) {
+    struct stat old;
+    if (lstat(door->path, &old) == 0 && !S_ISSOCK(old.st_mode))
+        return fail(EEXIST, "%s exists and is not a socket", door->path);
     char lock_path[PATH_MAX + 8];
     text_format(lock_path, sizeof lock_path, "%s.lock", door->path);
     door->lock = open(lock_path, O_RDWR | O_CREAT | O_CLOEXEC | O_NOFOLLOW | O_NONBLOCK, 0600);
     if (door->lock < 0)
-        return fail_errno("cannot make %s", lock_path);
-    if (flock(door->lock, LOCK_EX | LOCK_NB))
-        return errno == EWOULDBLOCK
-                   ? fail(EALREADY, "a daemon already serves %s; see 'carpool stop'", door->path)
-                   : fail_errno("cannot lock %s", lock_path);
-    struct stat old;
-    if (lstat(door->path, &old) == 0 && !S_ISSOCK(old.st_mode))
-        return fail(EEXIST, "%s exists and is not a socket", door->path);
-    unlink(door->path);
-    mode_t previous = umask(0111); /* the folder says who may connect */
-    int listener = unix_listen(door->path, SOCK_SEQPACKET);
-    umask(previous);
-    door->listener = MAX(listener, -1);
-    return MIN(listener, 0);
+        return errno == ENOENT ? fail(ENOENT, "the folder of %s does not exist", door->path)
+                               : fail_errno("cannot make %s", lock_path);
+    if (flock(door->lock, LOCK_EX | LOCK_NB) == 0) {
+        unlink(door->path);
+        return listen_at(door);
+    }
+    if (errno != EWOULDBLOCK)
+        return fail_errno("cannot lock %s", lock_path);
+    return fail(EALREADY, "a daemon already serves %s; %s", door->path,
+                is_missing(door) ? "if that was deleted, send SIGHUP to carpool-keeper"
+                                 : "see 'carpool stop'");
 }
 
 int doors_open(state *state) {
     int status = *state->doors->path ? 0 : settings_socket_path(state->doors->path);
-    for (size_t i = 0; i < state->door_count && status == 0; i++)
-        status = state->doors[i].listener < 0 ? open_door(&state->doors[i]) : 0;
+    for (door *each = state->doors; each < state->doors + state->door_count && status == 0;
+         each++) {
+        if (each->listener < 0)
+            status = open_door(each);
+        else if (is_missing(each)) /* failing that, the others are still served */
+            listen_at(each);
+    }
     return status;
 }
 

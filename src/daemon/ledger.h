@@ -70,7 +70,8 @@ typedef struct extent {
     uint64_t key;  /* 0 unless it has been lent */
     bool named;
     struct publication *publication; /* NULL unless it has been published */
-    SLIST_ENTRY(extent) orphan_link; /* see state->orphans */
+    bool recovering;                 /* see state->recovering */
+    SLIST_ENTRY(extent) recovery_link;
     bool declared; /* an earlier daemon granted it to attachments, so this one has no handle */
 
     /* A read-only segment on a card can leave it, once a tenant has filled a copy on the host. */

@@ -273,7 +273,8 @@ static int unpublish(exchange *exchange, name_entry *entry) {
     if (!segment->extent && !segment->lost)
         return exchange->request.flags & FLAG_REPEATED
                    ? 0
-                   : fail(ENOENT, "there is no such segment in namespace %s", entry->name_space);
+                   : fail(ENOENT, "there is no such segment in namespace %s%s", entry->name_space,
+                          *exchange->request.device ? " on that device" : "");
     if (!may_remove(&exchange->tenant->who, segment))
         return refuse_stranger(exchange->tenant, segment, "remove");
     names_unpublish(&exchange->tenant->state->names, entry, segment);

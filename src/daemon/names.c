@@ -166,7 +166,8 @@ void publication_describe(const publication *publication, segment_record *record
                                .version = segment->version,
                                .owner = segment->owner,
                                .mode = segment->mode,
-                               .attached = segment->extent->references - segment->extent->named,
+                               .attached = segment->extent->references - segment->extent->named -
+                                           segment->extent->recovering,
                                .writable = segment->writable};
     text_copy(record->device, UUID_CAPACITY, segment->extent->pool->facts.uuid);
     text_copy(record->name_space, NAMESPACE_CAPACITY, entry->name_space);

@@ -131,7 +131,6 @@ static int restore_tenant(const restoration *work, record *record) {
     tenant->anchored = kept.flags & KEPT_ANCHORED;
     tenant->has_holds = kept.flags & KEPT_HAS_HOLDS;
     tenant->absent = record->adopted = true;
-    tenant->usage->connections--; /* or it could keep itself from coming back */
     work->state->awaited += tenant_is_awaited(tenant);
     return 0;
 }
@@ -191,13 +190,14 @@ static void settle(state *state, extent *extent, record *record, uint32_t flags)
     else if (named)
         note_loss(extent);
     extent_review(extent);
-    if (named || !(whole || extent->resident)) {
+    if (!whole && (named || !extent->resident)) {
         ledger_drop(&state->ledger, extent);
         return;
     }
-    if (extent->pool->facts.on_host)
+    if (!named && extent->pool->facts.on_host)
         extent_release_handle(extent);
-    SLIST_INSERT_HEAD(&state->orphans, extent, orphan_link);
+    extent->recovering = true;
+    SLIST_INSERT_HEAD(&state->recovering, extent, recovery_link);
 }
 
 static int describe(const restoration *work, extent *extent, const kept_extent *kept) {
@@ -284,9 +284,10 @@ int restore_rest(state *state, store *kept) {
 }
 
 void recovery_end(state *state) {
-    while (!SLIST_EMPTY(&state->orphans)) {
-        extent *first = SLIST_FIRST(&state->orphans);
-        SLIST_REMOVE_HEAD(&state->orphans, orphan_link);
+    while (!SLIST_EMPTY(&state->recovering)) {
+        extent *first = SLIST_FIRST(&state->recovering);
+        SLIST_REMOVE_HEAD(&state->recovering, recovery_link);
+        first->recovering = false;
         ledger_drop(&state->ledger, first);
     }
     queue_notice_all(state);

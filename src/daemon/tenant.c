@@ -54,7 +54,7 @@ void tenant_destroy(tenant *tenant) {
     keep_no_tenant(tenant);
     job_leave(tenant);
     TAILQ_REMOVE(&tenant->state->tenants, tenant, link);
-    tenant->usage->connections -= !tenant->absent;
+    tenant->usage->connections--;
     if (tenant_is_awaited(tenant) && --tenant->state->awaited == 0)
         recovery_end(tenant->state);
     fd_close(&tenant->bell);

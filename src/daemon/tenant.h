@@ -64,9 +64,9 @@ typedef struct state {
     unsigned file_limit; /* of a user */
 
     /* Until the tenants that may hold memory from an earlier daemon have declared it, none is
-     * granted. Meanwhile each extent that has lost its name has a reference here. */
+     * granted. Meanwhile each extent that was kept has a reference here. */
     size_t awaited;
-    SLIST_HEAD(, extent) orphans;
+    SLIST_HEAD(, extent) recovering;
     bool fell_back; /* the installed daemon would not start */
 
     ending ending;
@@ -162,7 +162,7 @@ bool tenant_is_awaited(const tenant *tenant);
 #define FILES_OF_A_CONNECTION 3 /* with the pidfd and the bell */
 #define FILES_OF_A_WATCH 2
 #define FILES_OF_A_SEAT 2
-int usage_check(const state *state, const credentials *who, const usage *now, usage more);
+int usage_check_connection(const state *state, const credentials *who, const usage *counted);
 int tenant_check_usage(const tenant *tenant, usage more);
 
 /* Gives a reference to the group that a request names, making it if need be. */

@@ -13,7 +13,7 @@ static unsigned files_of(const usage *usage) {
            usage->names * FILES_OF_A_NAME;
 }
 
-int usage_check(const state *state, const credentials *who, const usage *now, usage more) {
+static int usage_check(const state *state, const credentials *who, const usage *now, usage more) {
     const struct {
         unsigned now, more, limit;
         const char *what;
@@ -32,5 +32,17 @@ int usage_check(const state *state, const credentials *who, const usage *now, us
 }
 
 int tenant_check_usage(const tenant *tenant, usage more) {
-    return usage_check(tenant->state, &tenant->who, tenant->usage, more);
+    usage now = *tenant->usage;
+    if (!tenant->id) /* it is declaring what it had, and others may have taken that room */
+        now.holds = tenant->hold_count;
+    return usage_check(tenant->state, &tenant->who, &now, more);
+}
+
+/* An absent tenant's place is kept for its own process. */
+int usage_check_connection(const state *state, const credentials *who, const usage *counted) {
+    usage now = *counted;
+    for (const tenant *each = TAILQ_FIRST(&state->tenants); each && each->absent;
+         each = TAILQ_NEXT(each, link))
+        now.connections -= each->usage == counted && each->who.pid == who->pid;
+    return usage_check(state, who, &now, (usage){.connections = 1});
 }

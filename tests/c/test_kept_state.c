@@ -41,7 +41,8 @@ static void format_1_is_restored_whole(void **unused) {
     assert_true(weights->owner == 1000 && weights->group == 100 && weights->mode == 0640);
     assert_true(weights->table_fd >= 0 && extent_has_handle(find(state, "weights", 1)->extent));
     assert_true(away->door == 1 && away->extent->saved && !away->extent->resident);
-    assert_int_equal(SLIST_FIRST(&state->orphans)->publication->as.version, 2);
+    const extent *old = tree_find(&state->ledger.extents, &(uint64_t){22}, compare_ids);
+    assert_true(old && old->publication->as.version == 2 && !old->named);
     rig_stop(state, true);
 }
 

@@ -247,3 +247,10 @@ def test_rubbish_and_floods_harm_only_their_sender():
         while True:
             client.send(HELLO)
     eventually(lambda: used() == 0)
+
+
+def test_mistakes_with_sockets_are_named(folder):
+    other = {"env": {**os.environ, "CARPOOL_SOCKET": str(folder / "other")}, "status": 1}
+    assert "given twice" in command("daemon", *["--socket", f"{folder}/s"] * 2, **other)
+    assert "does not exist" in command("daemon", "--socket", f"{folder}/no/s", **other)
+    assert "is a folder" in command("ls", status=1, env={"CARPOOL_SOCKET": str(folder)})

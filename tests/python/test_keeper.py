@@ -231,12 +231,16 @@ def test_an_upgrade_runs_what_is_installed(installed, daemon, how):
     assert bytes(carpool.open("s")) == b"abc"
 
 
-@pytest.mark.parametrize("damage", ["missing", "failing"])
+@pytest.mark.parametrize("damage", ["missing", "failing", "hanging"])
 def test_a_broken_upgrade_loses_nothing_and_is_reported(installed, damage):
     installed.unlink()
     if damage == "failing":
         installed.symlink_to(shutil.which("false"))
-    assert "would not start" in command("restart", status=1)
+    if damage == "hanging":
+        installed.write_text("#!/bin/sh\nexec sleep 100\n")
+        installed.chmod(0o755)
+    command("restart", status=1)
+    assert "would not start" in examine()[2][0]
     assert bytes(carpool.open("s")) == b"abc"
     installed.unlink(missing_ok=True)
     shutil.copy(COMMAND, installed)
@@ -275,3 +279,76 @@ def test_a_service_manager_is_told(daemon, folder):
             assert manager.recv(64) == b"READY=1"
         finally:
             told.end()
+
+
+def test_a_deleted_socket_is_made_again(daemon):
+    carpool.publish("s", {"a": b"abc"}).close()
+    os.unlink(daemon.path)
+    assert "send SIGHUP" in command("daemon", status=1)
+    daemon.process.send_signal(signal.SIGHUP)
+    assert b"serving again" in daemon.process.stderr.readline()
+    assert [row["name"] for row in listing("ls")] == ["s"]
+
+
+def test_a_tenant_that_has_changed_its_folder_comes_back(daemon, spawn, folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    child = spawn(CARPOOL_SOCKET="socket")
+    child(f"kv = carpool.alloc({MIB}); os.chdir('/')")
+    command("restart")
+    assert row_of(child)["resident"] == MIB
+
+
+def test_what_an_administrator_set_outlasts_the_programs_own_choice(daemon, spawn):
+    child = spawn()
+    child(f"carpool.set_job(priority=100); kv = carpool.alloc({MIB})")
+    command("set", str(child.pid), "--priority", "low")
+    command("restart")
+    assert row_of(child)["priority"] == -100
+
+
+def test_commands_wait_for_a_job_that_is_not_yet_back(daemon, spawn):
+    child = spawn()
+    child(f"with carpool.turn(): kv = carpool.alloc({MIB})")
+    child.stop()
+    daemon.crash()
+    assert "has restarted" in command("sleep", str(child.pid), "--timeout", "0.1", status=1)
+    with subprocess.Popen([COMMAND, "load", "s", __file__], stderr=subprocess.PIPE) as load:
+        said = load.stderr.readline()
+        child.resume()
+    assert b"still waiting" in said and b"pid %d" % child.pid in said and load.returncode == 0
+
+
+def test_a_segment_removed_during_recovery_stays_with_its_payer(daemon, spawn):
+    carpool.publish("s", {"a": bytes(4 * MIB)}).close()
+    reader = spawn()
+    reader("s = carpool.open('s')")
+    command("set", str(reader.pid), "--memory", "3M")
+    reader.stop()
+    daemon.crash()
+    assert listing("ls")[0]["attached"] == 0
+    command("rm", "s")
+    reader.resume()
+    assert reader(f"carpool.alloc({2 * MIB}).size") == 2 * MIB
+
+
+@pytest.mark.kinds("ascend")
+def test_attachments_that_outlast_their_segments_memory_are_charged_once(device, daemon, spawn):
+    children = [spawn(), spawn()]
+    children[0]("s = carpool.publish('s', {'a': b'abc'}, device)", device=device)
+    children[0]("carpool.sleep(); carpool.wake()")
+    children[1]("s = carpool.open('s')")
+    for _ in range(2):
+        command("restart")
+        assert [row["used"] for row in listing("devices") if row["name"] == device] == [2 * MIB]
+
+
+def test_a_keeper_is_replaced_although_the_program_is_gone(installed, daemon):
+    installed.unlink()
+    try:
+        kill_process(daemon.process.pid)
+        eventually(lambda: examine()[1] not in (0, daemon.process.pid) and not daemon.problems())
+        daemon.crash()
+        assert bytes(carpool.open("s")) == b"abc"
+    finally:
+        command("stop", "--force")
+        daemon.end()

@@ -91,3 +91,10 @@ def test_ps_shows_a_quota():
         command("set", str(os.getpid()), "--memory", "50%", "--memory", "host=8M")
         assert "  50%, host=8 MiB  " in command("ps")
         assert listing("ps")[0]["quotas"] == {"host": 8 * MIB}
+
+
+def test_names_that_are_cut_keep_their_numbers(spawn):
+    for number in "01", "02":
+        spawn(CARPOOL_JOB=f"serving-llama-70b-replica-{number}")("kept = carpool.alloc(1)")
+    frame = command("top", env={**os.environ, "COLUMNS": "30", "LC_ALL": "C"})
+    assert "~01 " in frame and "~02 " in frame and max(map(len, frame.splitlines())) <= 30

@@ -210,3 +210,18 @@ def greet(client):
         greedy(f"for _ in range(200): {greed}")
     assert modest("bytes(carpool.publish('s', {'a': b'x'}))") == b"x"
     assert len(listing("ls", "--all")) < 50
+
+
+def test_a_user_at_a_limit_comes_back_after_a_restart(daemon, spawn):
+    daemon.end()
+    daemon.__init__(prefix=["prlimit", "--nofile=200"])
+    holder, latecomer = spawn().become(OWNER), spawn().become(OWNER)
+    holder(f"kv = carpool.alloc({MIB})")
+    with pytest.raises(OSError, match="may have at most"):
+        holder("for n in range(200): carpool.publish(str(n), {'a': b'x'}).close()")
+    holder.stop()
+    daemon.crash()
+    with pytest.raises(OSError, match="may have at most"):
+        latecomer("carpool.segments()")
+    holder.resume()
+    eventually(lambda: not daemon.problems())

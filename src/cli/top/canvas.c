@@ -3,8 +3,12 @@
 #include "base/text.h"
 #include "base/util.h"
 
+#include <ctype.h>
 #include <string.h>
 #include <wchar.h>
+
+#define ENDING 4
+#define FITTED_CAPACITY (TEXT_CAPACITY + sizeof "…" + ENDING)
 
 typedef struct glyph {
     size_t length; /* in the text */
@@ -35,9 +39,19 @@ int canvas_measure(const canvas *canvas, const char *text) {
     return cells;
 }
 
+/* Names often differ only in a number at their end, so a cut keeps that. */
+static const char *find_ending(const char *text, int room) {
+    const char *end = text + strlen(text), *start = end;
+    while (start > text && end - start < MIN(room / 3, ENDING) && isdigit((unsigned char)start[-1]))
+        start--;
+    return start;
+}
+
 /* Gives the cells that the result takes. */
-static int fit(const canvas *canvas, const char *text, int room, char fitted[TEXT_CAPACITY + 4]) {
-    bool cut = canvas_measure(canvas, text) > room;
+static int fit(const canvas *canvas, const char *text, int room, char fitted[FITTED_CAPACITY]) {
+    bool is_cut = canvas_measure(canvas, text) > room;
+    const char *ending = is_cut ? find_ending(text, room) : "";
+    int cut = is_cut + (int)strlen(ending);
     int cells = 0;
     size_t used = 0;
     for (const char *at = text; *at;) {
@@ -49,7 +63,11 @@ static int fit(const canvas *canvas, const char *text, int room, char fitted[TEX
         cells += glyph.cells;
         at += glyph.length;
     }
-    text_copy(fitted + used, 4, !cut ? "" : canvas->unicode ? "…" : "~");
+    text_format(fitted + used, FITTED_CAPACITY - used, "%s%s",
+                !cut              ? ""
+                : canvas->unicode ? "…"
+                                  : "~",
+                ending);
     return cells + cut;
 }
 
@@ -57,7 +75,7 @@ void canvas_place(canvas *canvas, ink ink, const char *text, int cells, bool rig
     int room = MIN(cells, canvas->width - canvas->column), start = canvas->column;
     if (room <= 0)
         return;
-    char fitted[TEXT_CAPACITY + 4];
+    char fitted[FITTED_CAPACITY];
     int taken = fit(canvas, text, room, fitted);
     canvas->column += right ? room - taken : 0;
     if (taken)

@@ -16,6 +16,9 @@
 #include <unistd.h>
 
 #define TRIES_OF_THE_INSTALLED 2 /* for each of the keeper's own code */
+#define SECONDS_TO_START 8
+
+static volatile sig_atomic_t starting, was_late; /* the first is a pid */
 
 typedef struct keeper {
     const daemon_options *options;
@@ -26,6 +29,18 @@ typedef struct keeper {
     bool stopping, ended;
     unsigned failures; /* starts since a daemon was last ready */
 } keeper;
+
+/* A signal, since the keeper may be blocked in sending to it. */
+static void on_alarm(int signal_number) {
+    (void)signal_number;
+    if (starting > 0)
+        was_late = kill(starting, SIGKILL) == 0;
+}
+
+static void watch_start(pid_t pid) {
+    starting = pid;
+    alarm(pid > 0 ? SECONDS_TO_START : 0);
+}
 
 static void pause_for(instant time) {
     wait_for_fd(-1, 0, clock_now() + time);
@@ -49,6 +64,7 @@ static bool hear_message(keeper *keeper) {
     if (message.verb == KEEPER_DROP)
         store_drop(&keeper->store, message.kind, message.id);
     if (message.verb == KEEPER_READY) {
+        watch_start(0);
         keeper->daemon = (pid_t)message.id;
         keeper->has_served = true;
         keeper->failures = 0;
@@ -93,6 +109,7 @@ static int attend(keeper *keeper) {
     int ending = 0;
     if (keeper->daemon > 0)
         waitpid(keeper->daemon, &ending, 0);
+    watch_start(0);
     if (WIFSIGNALED(ending) && !keeper->stopping)
         daemon_log("the daemon (pid %d) was ended by signal %d", keeper->daemon, WTERMSIG(ending));
     keeper->daemon = 0;
@@ -108,10 +125,12 @@ static int send_record(record *record, void *socket) {
 /* Gives what fork() would. An installation that is broken, or half replaced, must not keep the
  * service down, so now and then the daemon is a copy of this process. */
 static pid_t start_daemon(keeper *keeper) {
-    bool falls_back = ++keeper->failures % (TRIES_OF_THE_INSTALLED + 1) == 0;
+    bool falls_back = ++keeper->failures % (TRIES_OF_THE_INSTALLED + 1) == 0 || was_late;
+    was_late = false;
     bool installed = keeper->has_served && !falls_back;
     pid_t pid = keeper_spawn(keeper->options, installed ? "daemon" : NULL, &keeper->socket);
     keeper->daemon = pid;
+    watch_start(installed ? pid : 0);
     if (pid > 0 && store_walk(&keeper->store, send_record, &keeper->socket) == 0)
         keeper_send(keeper->socket, &(keeper_message){KEEPER_ALL_SENT, falls_back, getpid(), {0}},
                     0, NULL);
@@ -132,6 +151,7 @@ static int catch_signals(void) {
     sigaddset(&caught, SIGHUP);
     sigprocmask(SIG_BLOCK, &caught, NULL); /* each daemon unblocks them */
     signal(SIGCHLD, SIG_DFL);
+    signal(SIGALRM, on_alarm);
     int fd = signalfd(-1, &caught, SFD_CLOEXEC | SFD_NONBLOCK);
     return fd < 0 ? fail_errno("cannot watch for signals") : fd;
 }

@@ -45,6 +45,8 @@ static pid_t start_installed(const daemon_options *options, const char *role, in
         return fail_errno("cannot start the %s", role);
     pid_t pid = 0;
     errno = posix_spawn(&pid, options->command[0], NULL, NULL, options->command, environ);
+    if (errno && strcmp(role, "keeper") == 0)
+        errno = posix_spawn(&pid, "/proc/self/exe", NULL, NULL, options->command, environ);
     return errno ? fail_errno("cannot start %s", options->command[0]) : pid;
 }
 
