@@ -41,8 +41,10 @@ pkg_check_modules(pmix NO_CMAKE_PATH IMPORTED_TARGET pmix)
 if(pmix_FOUND)
   add_library(carpool_pmix MODULE ../pmix/plugin.c)
   target_link_libraries(carpool_pmix PRIVATE PkgConfig::pmix)
-  set_target_properties(carpool_pmix PROPERTIES OUTPUT_NAME carpool-pmix SUFFIX .so.1
-                        INSTALL_RPATH_USE_LINK_PATH ON)
+  set_target_properties(carpool_pmix PROPERTIES OUTPUT_NAME carpool-pmix SUFFIX .so.1)
+  if(NOT DEFINED CMAKE_INSTALL_RPATH_USE_LINK_PATH) # a site's PMIx is often in a folder of its own
+    set_target_properties(carpool_pmix PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  endif()
   add_dependencies(carpool_shmem carpool_pmix)
   install(TARGETS carpool_pmix DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()
