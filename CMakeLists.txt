@@ -29,7 +29,8 @@ endif()
 
 set(CMAKE_C_STANDARD 11)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-add_compile_options(-Wall -Wextra -Wstrict-prototypes -fno-semantic-interposition -fno-plt)
+add_compile_options(-Wall -Wextra -Wstrict-prototypes -Werror=implicit-function-declaration
+                    -fno-semantic-interposition -fno-plt)
 add_compile_definitions(_GNU_SOURCE CARPOOL_VERSION="${PROJECT_VERSION}")
 include_directories(include src)
 if(CARPOOL_DEVELOPER)

@@ -61,14 +61,17 @@ int wait_for_fd(int fd, short events, instant deadline) {
     return status;
 }
 
+struct timespec wall_time_after(instant delay) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    delay += now.tv_nsec;
+    return (struct timespec){now.tv_sec + delay / SECOND, delay % SECOND};
+}
+
 int wait_for_mutex(pthread_mutex_t *mutex, instant deadline) {
     int status = 0;
     while (status == 0) {
-        struct timespec limit;
-        clock_gettime(CLOCK_REALTIME, &limit);
-        limit.tv_nsec += INTERRUPT_INTERVAL;
-        limit.tv_sec += limit.tv_nsec / SECOND;
-        limit.tv_nsec %= SECOND;
+        struct timespec limit = wall_time_after(INTERRUPT_INTERVAL);
         int result = pthread_mutex_timedlock(mutex, &limit);
         if (result != ETIMEDOUT)
             return -result;

@@ -26,6 +26,9 @@ int wait_check_interrupt(void);
 /* Brackets short waits whose caller could not report an interrupt. Nests. */
 void wait_defer_interrupts(bool begin);
 
+/* For timed locks, which take no other clock in older C libraries. */
+struct timespec wall_time_after(instant delay);
+
 int wait_for_fd(int fd, short events, instant deadline);
 int wait_for_mutex(pthread_mutex_t *mutex, instant deadline);
 

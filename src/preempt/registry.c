@@ -70,11 +70,10 @@ typedef struct search {
     registered *found;
 } search;
 
-static void visit(const void *node, VISIT order, void *context) {
-    (void)order;
+static void visit(void *record, void *context) {
     search *search = context;
-    if (!search->found && search->matches(*(registered *const *)node, search->context))
-        search->found = *(registered *const *)node;
+    if (!search->found && search->matches(record, search->context))
+        search->found = record;
 }
 
 void *registry_take(registry *registry, bool (*matches)(const void *record, const void *context),
@@ -82,7 +81,7 @@ void *registry_take(registry *registry, bool (*matches)(const void *record, cons
     search search = {matches, context, NULL};
     if (!lock_unless_empty(registry))
         return NULL;
-    twalk_r(registry->tree, visit, &search);
+    tree_walk(registry->tree, visit, &search);
     if (search.found)
         take_out(registry, search.found);
     pthread_mutex_unlock(&registry->lock);

@@ -241,9 +241,8 @@ cu_result guard_launch(const intercepted *call, const kernel_launch *launch, con
     cu_result result = 0;
     bool done = false;
     pthread_mutex_lock(&card->guarding);
-    instant limit = clock_now() + GATE_PATIENCE;
-    if (pthread_rwlock_clockwrlock(&card->order, CLOCK_MONOTONIC,
-                                   &(struct timespec){limit / SECOND, limit % SECOND}) == 0) {
+    struct timespec limit = wall_time_after(GATE_PATIENCE);
+    if (pthread_rwlock_timedwrlock(&card->order, &limit) == 0) {
         done = run_guarded(call, launch, twin, passage, &result);
         pthread_rwlock_unlock(&card->order);
     }
