@@ -214,7 +214,7 @@ static int start(server *server, const daemon_options *options, int keeper) {
     server_review(server);
     unblock(SIGHUP);
     if (state->restarts)
-        daemon_log("serving again as pid %d, with %zu segments", getpid(), state->names.published);
+        daemon_log("serving again as pid %d; segments: %zu", getpid(), state->names.published);
     else
         options->ready(state->doors->path);
     return 0;
