@@ -107,7 +107,7 @@ def test_the_two_pods_share_a_card_through_the_daemon_set(
 
             (pool,) = [row["capacity"] for row in listing("devices") if row["name"] == device]
             with pytest.raises(MemoryError, match="quota"):
-                trainer(f"carpool.alloc({pool // 2}, device='cuda:0', timeout=0)")
+                trainer(f"carpool.alloc({pool // 2}, device='cuda:0')")
             with pytest.raises(PermissionError):
                 trainer("carpool.set_job(priority=100)")
         finally:
