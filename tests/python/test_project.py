@@ -1,5 +1,6 @@
 """The shape of the source, and of the library that it makes."""
 
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -29,6 +30,17 @@ def test_includes_point_only_to_lower_floors():
     }
     assert ("client", "protocol") in edges
     assert {(a, b) for a, b in edges if a != b and floors[b] >= floors[a]} == set()
+
+
+def test_the_presets_need_no_active_virtual_environment(tmp_path):
+    subprocess.run(
+        ["cmake", "--preset", "gcc", "-B", tmp_path],
+        cwd=ROOT,
+        env={"PATH": os.defpath},
+        check=True,
+    )
+    headers = f"cuda_headers:PATH={ROOT / 'build' / 'venv'}"
+    assert headers in (tmp_path / "CMakeCache.txt").read_text()
 
 
 def test_the_library_exports_its_header_and_nothing_else():
