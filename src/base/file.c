@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/fork.h"
 #include "base/text.h"
+#include "base/util.h"
 
 #include <dirent.h>
 #include <dlfcn.h>
@@ -11,7 +12,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/param.h>
 #include <sys/random.h>
 #include <sys/resource.h>
 #include <sys/stat.h>

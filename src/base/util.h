@@ -12,6 +12,17 @@
 #define MIB ((uint64_t)1 << 20)
 #define GIB ((uint64_t)1 << 30)
 
+/* libc's evaluate an argument twice, so that MAX(deadline - clock_now(), 0) could be negative. */
+#undef MIN
+#undef MAX
+#define CHOOSE(a, beats, b)                                                                        \
+    ({                                                                                             \
+        __typeof__((a) + (b)) first_ = (a), second_ = (b);                                         \
+        first_ beats second_ ? first_ : second_;                                                   \
+    })
+#define MIN(a, b) CHOOSE(a, <, b)
+#define MAX(a, b) CHOOSE(a, >, b)
+
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
 /* The body may remove the current element. `next` is a variable of the element's type. */

@@ -27,6 +27,15 @@ static void sizes_are_read_as_people_write_them(void **state) {
     assert_string_equal(size_format(UINT64_MAX).text, "16 EiB");
 }
 
+static void bounds_evaluate_each_argument_once(void **state) {
+    (void)state;
+    int left = 1;
+    assert_int_equal(MAX(left--, 0), 1);
+    assert_int_equal(MIN(5, left++), 0);
+    assert_int_equal(left, 1);
+    assert_true(MIN(MAX(0.5, left), MAX(1.5, left)) == 1.0);
+}
+
 static void only_clean_utf8_is_printable(void **state) {
     (void)state;
     assert_true(text_is_printable("a/b \xc3\xbc \xe6\xa8\xa1 \xf0\x9f\x9a\x97"));
@@ -130,6 +139,7 @@ static void a_damaged_table_never_points_outside_its_segment(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(sizes_are_read_as_people_write_them),
+        cmocka_unit_test(bounds_evaluate_each_argument_once),
         cmocka_unit_test(only_clean_utf8_is_printable),
         WITH_DAEMON(options_of_other_releases_are_understood),
         cmocka_unit_test(a_gate_counts_the_copies_that_a_fence_must_await),
