@@ -66,7 +66,8 @@ def test_nothing_is_lost(sweep, victim, harm):
     fatal = "restart" if (victim, harm) == ("keeper", "kill") else None
     steps = {each: sweep(each, victim, harm) for each in OPERATIONS if each != fatal}
     print(steps)
-    assert steps["replace"] >= 5 and (victim != "client" or all(steps.values()))
+    assert steps["replace"] - sweep("nothing", victim, harm) >= 5
+    assert victim != "client" or all(steps.values())
 
 
 @pytest.mark.kinds("cuda", "hip")

@@ -202,14 +202,14 @@ static void run_restart(void) {
     carpool_buffer_close(buffer);
 }
 
-const operation operations[] = {{"alloc", run_alloc},
-                                {"publish", run_publish},
-                                {"open", run_open_and_remove},
-                                {"replace", run_replace},
-                                {"sleep", run_sleep},
-                                {"turn", run_turn},
-                                {"job", run_job},
-                                {"transfer", run_transfer},
-                                {"load", run_load},
-                                {"restart", run_restart},
-                                {0}};
+/* Its steps are the sweep's own, which every other operation has too. */
+static void run_nothing(void) {
+    arm();
+}
+
+const operation operations[] = {{"nothing", run_nothing},   {"alloc", run_alloc},
+                                {"publish", run_publish},   {"open", run_open_and_remove},
+                                {"replace", run_replace},   {"sleep", run_sleep},
+                                {"turn", run_turn},         {"job", run_job},
+                                {"transfer", run_transfer}, {"load", run_load},
+                                {"restart", run_restart},   {0}};

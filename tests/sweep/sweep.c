@@ -51,20 +51,30 @@ bool is_excused(void) {
     return excused = may && *carpool_error();
 }
 
-void arm(void) {
+/* The daemon and the keeper take steps after the client has its answer. This waits for them, and
+ * gives the keeper's pid. */
+static pid_t let_victim_catch_up(void) {
     examination found = {0};
     if (is("daemon") || is("keeper"))
         STEP(carpool_private_examine(&found));
     free(found.problems);
-    shared->pid = is("client") ? getpid() : is("keeper") ? found.keeper : -1;
-    shared->parent = is("daemon") ? found.keeper : -1;
+    return found.keeper;
+}
+
+void arm(void) {
+    pid_t keeper = let_victim_catch_up();
+    shared->pid = is("client") ? getpid() : is("keeper") ? keeper : -1;
+    shared->parent = is("daemon") ? keeper : -1;
     armed = true;
     *countdown = step;
 }
 
 void disarm(void) {
-    if (armed)
-        last->struck = atomic_exchange(countdown, 0) <= 0 && step;
+    if (!armed)
+        return;
+    if (*countdown > 0)
+        let_victim_catch_up();
+    last->struck = atomic_exchange(countdown, 0) <= 0 && step;
     armed = false;
 }
 
