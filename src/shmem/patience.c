@@ -25,14 +25,6 @@ static _Thread_local __attribute__((tls_model("initial-exec"))) struct {
     instant sleeps_until;
 } own;
 
-static void relax(void) {
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#elif defined(__aarch64__)
-    __asm__ volatile("isb");
-#endif
-}
-
 void bide(patience *patience) {
     if (patience->rounds++ == 0 && world.networked)
         outboxes_flush();

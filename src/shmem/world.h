@@ -105,5 +105,14 @@ typedef struct patience {
 
 void bide(patience *patience);
 
+/* Tells the processor that this thread spins. */
+static inline void relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("isb");
+#endif
+}
+
 /* For a test that has failed, and may be in the program's own loop. */
 void bide_after_test(void);

@@ -10,6 +10,7 @@
 #define BATCH 128
 #define STREAM 8 /* requests without a reply or a pause */
 #define LEAD 64
+#define PAUSES 8 /* between looks: the kernel may be on this core's other thread */
 #define HEAD_START (6 * MICROSECOND)
 
 static struct {
@@ -125,7 +126,8 @@ static void free_slots(carpool_ring *ring, struct cursor *cursor) {
 static void let_kernel_get_ahead(const carpool_ring *ring, uint64_t served) {
     for (instant until = clock_now() + HEAD_START;
          !is_posted(ring->slots, served + BATCH + LEAD) && clock_now() < until;)
-        continue;
+        for (int i = 0; i < PAUSES; i++)
+            relax();
 }
 
 static unsigned serve_ring(bridge *bridge, int index) {

@@ -75,7 +75,8 @@ CARPOOL_INLINE void carpool_put_word(carpool_ctx ctx, carpool_word dest, unsigne
     if (there)
         carpool_store(there, width, value, 0);
     else
-        carpool_post(ctx, carpool_ask(CARPOOL_ASK_PUT, CARPOOL_BY_VALUE, pe, dest, value, width));
+        carpool_post_in_line(
+            ctx, carpool_ask(CARPOOL_ASK_PUT, CARPOOL_BY_VALUE, pe, dest, value, width));
 }
 
 CARPOOL_INLINE carpool_word carpool_get_word(carpool_ctx ctx, carpool_word source, unsigned width,

@@ -66,21 +66,20 @@ CARPOOL_INLINE int carpool_is_free(CARPOOL_GLOBAL carpool_lane *lane, carpool_wo
 
 /* The request comes as words, which stay in registers. The slot is filled inside the loop, since
  * lanes that run in step would otherwise hold their slots until all of them had one. */
-CARPOOL_APART carpool_word carpool_post_words(carpool_ctx ctx, carpool_word what,
-                                              carpool_word remote, carpool_word own,
-                                              carpool_word size, carpool_word signal,
-                                              carpool_word signal_value) {
+CARPOOL_INLINE carpool_word carpool_send(carpool_ctx ctx, carpool_word since, carpool_word what,
+                                         carpool_word remote, carpool_word own, carpool_word size,
+                                         carpool_word signal, carpool_word signal_value) {
     CARPOOL_GLOBAL carpool_lane *lane = CARPOOL_LANE(ctx);
     CARPOOL_GLOBAL carpool_slot *slots = CARPOOL_AT(carpool_ring, lane->ring)->slots;
-    carpool_word since = carpool_start_timing(ctx), reply = 0, kind = what & 255;
+    carpool_word reply = 0, kind = what & 255;
     carpool_word ticket = carpool_change(CARPOOL_ADDRESS(lane->ticket), 8, CARPOOL_DO_ADD, 1, 0);
     CARPOOL_GLOBAL carpool_slot *slot = slots + ticket % CARPOOL_RING_SLOTS;
     carpool_word sequence = CARPOOL_ADDRESS(slot->sequence);
     carpool_prefetch(slots + (ticket + 16) % CARPOOL_RING_SLOTS);
-    for (unsigned round = 0, posted = 0, done = 0; !done; round++) {
-        if (posted ? carpool_load(sequence, 8, 1) != ticket + 2 : !carpool_is_free(lane, ticket)) {
+    for (unsigned round = 0, awaits = 0, done = 0; !done; round++) {
+        if (awaits ? carpool_load(sequence, 8, 1) != ticket + 2 : !carpool_is_free(lane, ticket)) {
             done = !carpool_bide(ctx, round);
-        } else if (!posted) {
+        } else if (!awaits) {
             since = carpool_charge(ctx, CARPOOL_SLOT_TIME, since);
             *CARPOOL_AT(carpool_any_64, CARPOOL_ADDRESS(slot->kind)) = what;
             slot->remote = remote;
@@ -91,8 +90,8 @@ CARPOOL_APART carpool_word carpool_post_words(carpool_ctx ctx, carpool_word what
             since = carpool_charge(ctx, CARPOOL_PACKING_TIME, since);
             carpool_store(sequence, 8, ticket + 1, 1);
             since = carpool_charge(ctx, CARPOOL_FENCING_TIME, since);
-            posted = 1;
-            done = !(what >> 8 & CARPOOL_WANTS_REPLY);
+            awaits = what >> 8 & CARPOOL_WANTS_REPLY;
+            done = !awaits;
         } else {
             reply = slot->reply;
             carpool_store(sequence, 8, ticket + 3, 1);
@@ -109,18 +108,40 @@ CARPOOL_APART carpool_word carpool_post_words(carpool_ctx ctx, carpool_word what
     return reply;
 }
 
-/* Gives the reply, if the request wants one. */
-CARPOOL_INLINE carpool_word carpool_post(carpool_ctx ctx, carpool_slot request) {
+CARPOOL_APART carpool_word carpool_post_words(carpool_ctx ctx, carpool_word what,
+                                              carpool_word remote, carpool_word own,
+                                              carpool_word size, carpool_word signal,
+                                              carpool_word signal_value) {
+    return carpool_send(ctx, carpool_start_timing(ctx), what, remote, own, size, signal,
+                        signal_value);
+}
+
+/* Notes a mixed route, and gives the request's first word. */
+CARPOOL_INLINE carpool_word carpool_prepare(carpool_ctx ctx, carpool_slot request) {
     if (request.kind <= CARPOOL_ASK_ATOMIC) {
         CARPOOL_GLOBAL carpool_window *window =
             CARPOOL_AT(carpool_window, CARPOOL_WORLD(ctx)->windows) + request.pe;
         if (window->data[0] | window->words[0])
             carpool_store(CARPOOL_ADDRESS(CARPOOL_LANE(ctx)->mixed), 8, 1, 0);
     }
-    carpool_word what = request.kind | request.flags << 8 | request.operation << 16 |
-                        request.width << 24 | (carpool_word)(unsigned)request.pe << 32;
-    return carpool_post_words(ctx, what, request.remote, request.own, request.size, request.signal,
-                              request.signal_value);
+    return request.kind | request.flags << 8 | request.operation << 16 | request.width << 24 |
+           (carpool_word)(unsigned)request.pe << 32;
+}
+
+/* Gives the reply, if the request wants one. */
+CARPOOL_INLINE carpool_word carpool_post(carpool_ctx ctx, carpool_slot request) {
+    return carpool_post_words(ctx, carpool_prepare(ctx, request), request.remote, request.own,
+                              request.size, request.signal, request.signal_value);
+}
+
+/* For a constant request that comes in streams. On a processor the call would be a quarter of its
+ * cost, and the compiler can drop the reply and the timing. */
+CARPOOL_INLINE void carpool_post_in_line(carpool_ctx ctx, carpool_slot request) {
+    if (CARPOOL_ITEMS_TAKE_TURNS && !carpool_is_measuring(ctx))
+        carpool_send(ctx, 0, carpool_prepare(ctx, request), request.remote, request.own,
+                     request.size, request.signal, request.signal_value);
+    else
+        carpool_post(ctx, request);
 }
 
 CARPOOL_INLINE carpool_slot carpool_ask(int kind, int flags, int pe, carpool_word remote,
