@@ -64,8 +64,8 @@ CARPOOL_INLINE int carpool_is_free(CARPOOL_GLOBAL carpool_lane *lane, carpool_wo
     return ticket < freed + CARPOOL_RING_SLOTS;
 }
 
-/* The request comes as words, which stay in registers. The slot is filled inside the loop, since
- * lanes that run in step would otherwise hold their slots until all of them had one. */
+/* The slot is filled inside the loop, since lanes that run in step would otherwise hold their slots
+ * until all of them had one. */
 CARPOOL_INLINE carpool_word carpool_send(carpool_ctx ctx, carpool_word since, carpool_word what,
                                          carpool_word remote, carpool_word own, carpool_word size,
                                          carpool_word signal, carpool_word signal_value) {
@@ -108,6 +108,7 @@ CARPOOL_INLINE carpool_word carpool_send(carpool_ctx ctx, carpool_word since, ca
     return reply;
 }
 
+/* The request comes as words, which stay in registers. */
 CARPOOL_APART carpool_word carpool_post_words(carpool_ctx ctx, carpool_word what,
                                               carpool_word remote, carpool_word own,
                                               carpool_word size, carpool_word signal,
