@@ -428,6 +428,8 @@ int carpool_remote_open(carpool_peer *peer, const char *name, double timeout,
 uint64_t carpool_remote_size(const carpool_remote *remote);
 carpool_access carpool_remote_access(const carpool_remote *remote);
 const char *carpool_remote_transport(const carpool_remote *remote);
+/* Why it did not get a faster transport, in a line for each; NULL if it has the fastest. */
+const char *carpool_remote_transport_reason(const carpool_remote *remote);
 /* Lives as long as the handle. */
 const void *carpool_remote_metadata(const carpool_remote *remote, size_t *size);
 void carpool_remote_close(carpool_remote *remote);

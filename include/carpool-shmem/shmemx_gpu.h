@@ -34,8 +34,47 @@
 typedef CARPOOL_GPU(Error_t) shmemx_gpu_error_t;
 typedef CARPOOL_GPU(Stream_t) shmemx_gpu_stream_t;
 
+#if !defined(__HIP__) && CUDART_VERSION >= 12050
+static __global__ void carpool_mark_of_file() {
+}
+
+/* Calls the driver's function of that name, without linking the driver. */
+template <typename... Arguments>
+static bool carpool_driver_does(const char *name, Arguments... arguments) {
+    void *found = nullptr;
+    return cudaGetDriverEntryPointByVersion(name, &found, 12040, cudaEnableDefault) ==
+               cudaSuccess &&
+           found && ((int (*)(Arguments...))found)(arguments...) == 0;
+}
+
+/* CUDA loads a kernel at its first launch, and waits there for the kernels that are running. Those
+ * may be waiting for this one, or for the proxy. So all of the file's are loaded beforehand. */
+static void carpool_load_kernels() {
+    cudaFunction_t mark = nullptr;
+    void *module = nullptr;
+    unsigned count = 0;
+    int version = 0;
+    if (cudaDriverGetVersion(&version) != cudaSuccess || version < 12040 ||
+        cudaGetFuncBySymbol(&mark, (const void *)carpool_mark_of_file) != cudaSuccess ||
+        !carpool_driver_does("cuFuncGetModule", &module, mark) ||
+        !carpool_driver_does("cuModuleGetFunctionCount", &count, module))
+        return;
+    void **kernels = new void *[count];
+    if (carpool_driver_does("cuModuleEnumerateFunctions", kernels, count, module))
+        for (unsigned i = 0; i < count; i++)
+            carpool_driver_does("cuFuncLoad", kernels[i]);
+    delete[] kernels;
+}
+#else
+/* HIP loads a file's kernels together, as soon as one of its variables is used. An older CUDA needs
+ * CUDA_MODULE_LOADING=EAGER. */
+static void carpool_load_kernels() {
+}
+#endif
+
 /* Each source file has its own copy of the default context's address. */
 static int carpool_tell_kernels(void *context) {
+    carpool_load_kernels();
     return CARPOOL_GPU(MemcpyToSymbol)(carpool_default_context, &context, sizeof context) !=
            CARPOOL_GPU(Success);
 }

@@ -4,7 +4,7 @@ import operator
 import sys
 from typing import Self, SupportsIndex
 
-from carpool import _native
+from carpool import _captures, _native
 
 FOREVER = -1.0
 
@@ -42,6 +42,7 @@ def device_name(device: object) -> str | None:
     name, torch = str(device), sys.modules.get("torch")
     if name == "host":
         return name
+    _captures.watch()
     word = name.strip().lower()
     kind, colon, ordinal = word.partition(":")
     if kind == "npu":

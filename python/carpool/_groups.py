@@ -6,7 +6,7 @@ import threading
 import warnings
 import weakref
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, Protocol, Self, SupportsIndex
 
 from carpool import _native, _segments
 from carpool._arguments import device_name, integer, natural, nonzero_seconds, seconds
@@ -18,6 +18,14 @@ if TYPE_CHECKING:
 
 Tags = str | Iterable[str]
 WAKE_TIMEOUT = 10.0
+
+
+class Allocator(Protocol):
+    """Something that hands out parts of a group's buffers, and so knows which of them to save."""
+
+    def _before_turn_ends(self, is_wanted: bool) -> None: ...
+
+    def _before_sleep(self, tags: tuple[str, ...] | None) -> None: ...
 
 
 class _Entry:
@@ -78,7 +86,11 @@ class Turn:
             raise ValueError("the turn has not been entered")
         entry, handle = self._entries.pop()
         entry.is_open = False
-        _native.turn_end(handle)
+        try:
+            for allocator in self.group._allocators:
+                allocator._before_turn_ends(_native.turn_wanted(handle))
+        finally:
+            _native.turn_end(handle)
 
     async def __aenter__(self) -> Self:
         import asyncio
@@ -125,6 +137,7 @@ class Group:
         self._buffers: weakref.WeakValueDictionary[int, Buffer] = weakref.WeakValueDictionary()
         self._losses: list[_native.Loss] = []  # heard from the library, and not yet passed on
         self._tags: set[str | None] = set()  # that have ever been used
+        self._allocators: tuple[Allocator, ...] = ()
 
     @property
     def name(self) -> str:
@@ -189,9 +202,10 @@ class Group:
     ) -> None:
         """Gives back the memory with these tags, or all, and keeps its addresses. Buffers with a
         tag in `discard` are not saved this time. If it raises, nothing has changed."""
-        _native.group_sleep(
-            self._handle, seconds(timeout), self._choose(tags), self._choose(discard)
-        )
+        arguments = seconds(timeout), (chosen := self._choose(tags)), self._choose(discard)
+        for allocator in self._allocators:
+            allocator._before_sleep(chosen)
+        _native.group_sleep(self._handle, *arguments)
 
     def wake(
         self, tags: Tags | None = None, *, timeout: float | None = WAKE_TIMEOUT

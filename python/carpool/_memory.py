@@ -5,7 +5,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any, Literal, SupportsIndex
 
-from carpool import _arrays, _native
+from carpool import _arrays, _captures, _native
 from carpool._arguments import Closeable, device_name, natural
 from carpool._arrays import DLPACK_CPU, Array
 
@@ -82,6 +82,7 @@ class PoolMemory(_native.Exporter):
         # Carpool leaves no work of its own queued, so the memory is ready on whichever stream.
         if stream in _BAD_STREAMS.get(self.device.partition(":")[0], ()):
             raise ValueError(f"DLPack does not allow the stream {stream} on {self.device}")
+        _captures.watch()
         wanted = self.__dlpack_device__() if dl_device is None else tuple(dl_device)
         if wanted != self.__dlpack_device__():
             if wanted != (DLPACK_CPU, 0) or copy is False:

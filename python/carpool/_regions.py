@@ -140,10 +140,12 @@ class Region(AnyRegion):
 
 
 class RemoteRegion(AnyRegion):
-    """A peer's region. `transport` says how bytes reach it: "mapped", "copy", "ucx" or "tcp"."""
+    """A peer's region. `transport` says how bytes reach it: "mapped", "copy", "ucx" or "tcp".
+    `transport_reason` says why each faster one cannot, and is None for "mapped"."""
 
     def __init__(self, peer: "Peer", name: str, fields: "_native.RemoteFields") -> None:
-        self._handle, self.size, self.access, self.transport, self.metadata = fields
+        self._handle, self.size, self.access, self.transport, self.transport_reason = fields[:5]
+        self.metadata = fields[5]
         self.peer = peer
         self.name = name
 

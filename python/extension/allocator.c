@@ -92,6 +92,21 @@ static PyObject *allocator_bind(MODULE, PyObject *arguments) {
     return PyLong_FromLong(slots_used++);
 }
 
+/* PyTorch frees none of a pool's memory while the pool is open. */
+static PyObject *allocator_note_use(MODULE, PyObject *arguments) {
+    uint64_t address = 0;
+    int is_used = 0;
+    if (!PyArg_ParseTuple(arguments, "Kp", &address, &is_used))
+        return NULL;
+    pthread_mutex_lock(&lock);
+    const allocation *found = tree_find(&allocations, &address, compare_ids);
+    carpool_buffer *buffer = found ? found->buffer : NULL;
+    pthread_mutex_unlock(&lock);
+    blocking call;
+    return none_or_raise(
+        buffer ? WITHOUT_GIL(&call, carpool_private_buffer_note_use(buffer, is_used)) : 0);
+}
+
 static PyObject *allocator_refusal(MODULE, PyObject *number) {
     long index = PyLong_AsLong(number);
     if (index < 0 || index >= slots_used)
@@ -105,4 +120,5 @@ static PyObject *allocator_refusal(MODULE, PyObject *number) {
 
 PyMethodDef allocator_methods[] = {{"allocator_bind", allocator_bind, METH_VARARGS, NULL},
                                    {"allocator_refusal", allocator_refusal, METH_O, NULL},
+                                   {"allocator_note_use", allocator_note_use, METH_VARARGS, NULL},
                                    {0}};

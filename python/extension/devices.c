@@ -36,10 +36,26 @@ static PyObject *memory_cl_mem(MODULE, PyObject *arguments) {
     return address_or_raise(status, object);
 }
 
+static PyObject *memory_note_capture(MODULE, PyObject *arguments) {
+    const char *device = NULL;
+    void *stream = NULL;
+    blocking call;
+    if (!PyArg_ParseTuple(arguments, "sO&", &device, as_address, &stream))
+        return NULL;
+    return none_or_raise(WITHOUT_GIL(&call, carpool_private_capture(device, stream)));
+}
+
 static PyObject *memory_is_attached(MODULE, PyObject *number) {
     void *address = NULL;
     return as_address(number, &address) ? PyBool_FromLong(carpool_private_inspect(address).attached)
                                         : NULL;
+}
+
+static PyObject *memory_is_buffer(MODULE, PyObject *number) {
+    void *address = NULL;
+    return as_address(number, &address)
+               ? PyBool_FromLong(carpool_private_inspect(address).is_buffer)
+               : NULL;
 }
 
 static PyObject *memory_is_asleep(MODULE, PyObject *number) {
@@ -61,7 +77,9 @@ PyMethodDef device_methods[] = {
     {"memory_copy", memory_copy, METH_VARARGS, NULL},
     {"memory_device_address", memory_device_address, METH_VARARGS, NULL},
     {"memory_cl_mem", memory_cl_mem, METH_VARARGS, NULL},
+    {"memory_note_capture", memory_note_capture, METH_VARARGS, NULL},
     {"memory_is_attached", memory_is_attached, METH_O, NULL},
+    {"memory_is_buffer", memory_is_buffer, METH_O, NULL},
     {"memory_is_asleep", memory_is_asleep, METH_O, NULL},
     {"memory_is_in_other_group", memory_is_in_other_group, METH_VARARGS, NULL},
     {0}};

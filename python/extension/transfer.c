@@ -189,9 +189,10 @@ static PyObject *remote_open(MODULE, PyObject *arguments) {
         return NULL;
     size_t size = 0;
     const void *metadata = carpool_remote_metadata(remote, &size);
-    return Py_BuildValue("NKssy#", wrapped, carpool_remote_size(remote),
+    return Py_BuildValue("NKsszy#", wrapped, carpool_remote_size(remote),
                          carpool_remote_access(remote) == CARPOOL_READ ? "r" : "rw",
-                         carpool_remote_transport(remote), metadata, (Py_ssize_t)size);
+                         carpool_remote_transport(remote), carpool_remote_transport_reason(remote),
+                         metadata, (Py_ssize_t)size);
 }
 
 PyMethodDef transfer_methods[] = {

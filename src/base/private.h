@@ -49,6 +49,14 @@ int carpool_private_segment_peek(const char *name, const char *device, carpool_s
 int carpool_private_buffer_alloc(uint64_t size, const carpool_buffer_options *options,
                                  bool for_allocator, carpool_buffer **buffer);
 
+/* For such an allocator, whenever it has changed what it hands out of a buffer. One of which
+ * nothing is in use is not saved, and a constant one that is in use is saved once more. */
+int carpool_private_buffer_note_use(carpool_buffer *buffer, bool is_used);
+
+/* Says that a graph's capture has begun on a stream, or with NULL that one has ended. Until then,
+ * closings on that device are postponed, and other calls that would wait for it fail. */
+int carpool_private_capture(const char *device, void *stream);
+
 /* Fails as an allocation would for its options alone. */
 int carpool_private_buffer_check(const carpool_buffer_options *options);
 

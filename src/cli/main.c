@@ -117,7 +117,8 @@ static const subcommand subcommands[] = {
      "  --model M    twice, for switch: a folder or a name on Hugging Face (default: two "
      "GPT-2s)\n"},
     {"daemon", command_daemon, "piDRqSc", 0, 0, "[OPTIONS]", "run the daemon in the foreground",
-     "  --pool DEVICE=SIZE    such as host=16G or cuda:0=50% (default: 90% of what is free)\n"
+     "  --pool DEVICE=SIZE    such as host=16G or cuda:0=50% (default: 90% of a GPU, and of the\n"
+     "                        host's free memory)\n"
      "  --reserve             take the cards' pools now, and the host's if it is given a size\n"
      "  --quota RULE          [USER@][DEVICE=]SIZE: what that user, or each, may take\n"
      "  --socket RULE         PATH[,max-priority=P][,memory=[DEVICE=]SIZE]...: a further socket,\n"

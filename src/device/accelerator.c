@@ -2,6 +2,8 @@
  * thread's current device as it found it, and uses none of the program's streams. */
 #include "base/error.h"
 #include "base/fork.h"
+#include "base/log.h"
+#include "device/captures.h"
 #include "device/driver.h"
 
 #include <fcntl.h>
@@ -11,8 +13,8 @@ static uint64_t granularity(const device *device) {
 }
 
 static int measure(const device *device, uint64_t *total, uint64_t *available) {
-    int status = 0;
-    VISIT(device, status, driver->measure(total, available));
+    int status = device->kind->driver->measure(device, total);
+    *available = *total;
     return status;
 }
 
@@ -71,16 +73,28 @@ static void unreserve(const device *device, void *address, uint64_t size) {
     TIDY(device, driver->unreserve(address, size));
 }
 
-static int import_and_map(const device *device, extent_handle *extent, void *address, uint64_t size,
-                          bool writable) {
+/* Without NVSwitch, a card can have only so many peers. */
+static int protect(const device *device, uint32_t others, void *address, uint64_t size,
+                   bool writable) {
     const driver *driver = device->kind->driver;
-    int status = extent->has_native ? 0 : driver->import(device, extent);
+    if (others && driver->protect(device, others, address, size, writable) == 0)
+        return 0;
+    if (others)
+        LOG(WARNING, DEVICE, "other cards cannot reach memory on %s: %s", device->name,
+            carpool_error());
+    return driver->protect(device, 0, address, size, writable);
+}
+
+int card_import_and_map(const device *card, uint32_t others, extent_handle *extent, void *address,
+                        uint64_t size, bool writable) {
+    const driver *driver = card->kind->driver;
+    int status = extent->has_native ? 0 : driver->import(card, extent);
     extent->has_native = status == 0;
     if (status == 0)
         status = driver->map(extent->native, address, size);
     if (status < 0)
         return status;
-    status = driver->protect(device, address, size, writable);
+    status = protect(card, others, address, size, writable);
     if (status < 0)
         driver->unmap(address, size);
     return status;
@@ -93,7 +107,8 @@ static int map(const device *device, extent_handle *extent, void *address, uint6
                     device->name);
     int status = 0;
     VISIT(device, status,
-          import_and_map(device, extent, address, size, access == CARPOOL_READ_WRITE));
+          card_import_and_map(device, card_peers(device), extent, address, size,
+                              access == CARPOOL_READ_WRITE));
     return status;
 }
 
@@ -102,15 +117,20 @@ static void unmap(const device *device, void *address, uint64_t size) {
 }
 
 static int drain(const device *device) {
+    if (captures_involve(device))
+        return fail(EBUSY, CAPTURE_ADVICE);
     int status = 0;
     VISIT(device, status, driver->drain());
+    for (uint32_t left = card_peers(device); left && status == 0; left &= left - 1)
+        if (device->kind->driver->has_context(card_sibling(device, left)))
+            VISIT(card_sibling(device, left), status, driver->drain());
     return status;
 }
 
 static int seal(const device *device, extent_handle *extent, void *address, uint64_t size) {
     (void)extent;
     int status = 0;
-    VISIT(device, status, driver->protect(device, address, size, false));
+    VISIT(device, status, protect(device, card_peers(device), address, size, false));
     return status;
 }
 
@@ -161,6 +181,8 @@ static int expose_and_locate(const driver *driver, void *address, uint64_t size,
 
 static int expose(const device *device, void *address, uint64_t size, bool read_only,
                   void **device_address) {
+    if (read_only && !device->kind->driver->exposes_read_only)
+        return fail(ENOTSUP, "its driver can pin only writable memory; copy this to the device");
     int status = 0;
     VISIT(device, status, expose_and_locate(driver, address, size, read_only, device_address));
     return status;

@@ -67,16 +67,27 @@ static int take_census(census *census) {
         free(census->sessions);
         return fail_no_memory();
     }
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count; i++) {
+        census->sessions[i].kind_count = count;
         describe(census, i);
+    }
     atomic_store_explicit(&census->count, (size_t)count, memory_order_release);
     return 0;
 }
 
-int device_kind_list(const device_kind *kind, const device **devices, size_t *count) {
+static census *census_of(const device_kind *kind) {
     census *census = censuses;
     while (census->kind != kind)
         census++;
+    return census;
+}
+
+bool device_kind_is_loaded(const device_kind *kind) {
+    return census_count(census_of(kind));
+}
+
+int device_kind_list(const device_kind *kind, const device **devices, size_t *count) {
+    census *census = census_of(kind);
     if (!census_count(census)) {
         pid_t self = getpid();
         while (atomic_exchange_explicit(&census->taker, self, memory_order_acquire) == self)

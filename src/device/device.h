@@ -27,7 +27,8 @@ typedef struct device device;
 typedef struct device_operations {
     /* Extents are multiples of this. */
     uint64_t (*granularity)(const device *);
-    /* The device's size, and what this process could take of it now. */
+    /* The device's size, and how much of that a pool may count on. That is all of an accelerator.
+     */
     int (*measure)(const device *, uint64_t *total, uint64_t *available);
 
     int (*create)(const device *, uint64_t size, extent_handle *extent);
@@ -41,7 +42,8 @@ typedef struct device_operations {
 
     int (*reserve)(const device *, uint64_t size, void **address);
     void (*unreserve)(const device *, void *address, uint64_t size);
-    /* Maps a whole extent over a whole reservation. A forked child does not get the mapping. */
+    /* Maps a whole extent over a whole reservation, for the device and for the peers that reach it.
+     * A forked child does not get the mapping. */
     int (*map)(const device *, extent_handle *extent, void *address, uint64_t size,
                carpool_access access);
     /* Keeps the addresses reserved. Drain first. */
@@ -55,7 +57,8 @@ typedef struct device_operations {
     int (*zero)(const device *, void *address, uint64_t size);
     /* Each side is on this device or on the host. */
     int (*copy)(const device *, void *to, const void *from, uint64_t size);
-    /* Waits for all the work that this process has given the device. */
+    /* Waits for all the work that this process has given the device, and the peers that reach it.
+     * -EBUSY while one of them is known to capture a graph, which the wait would break. */
     int (*drain)(const device *);
 
     /* Lets kernels reach host memory. Within a kind, expose memory to one device only, and then
@@ -102,6 +105,8 @@ const device_kind *device_kind_at(size_t index);
 
 /* Gives the devices of a kind, also those with a problem, or fails with why there are none. */
 int device_kind_list(const device_kind *kind, const device **devices, size_t *count);
+
+bool device_kind_is_loaded(const device_kind *kind);
 
 /* By the name that a user gives; NULL means the host. These load only the driver concerned. */
 int device_find(const char *name, const device **found);

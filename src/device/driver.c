@@ -1,4 +1,4 @@
-/* Loading a vendor's library, which is never unloaded; and what a session keeps for reuse. */
+/* Loading a vendor's library, which is never unloaded; and what a session keeps. */
 #include "device/driver.h"
 
 #include "base/error.h"
@@ -36,6 +36,15 @@ int driver_open(const char *const *libraries, const char *const *symbols, void *
     return status;
 }
 
+void driver_find_optional(const char *const *libraries, const char *const *symbols, void *table) {
+    void *library = NULL;
+    for (size_t i = 0; open_library(libraries, &library) == 0 && symbols[i]; i++) {
+        void *function = dlsym(library, symbols[i]);
+        memcpy((char *)table + i * sizeof function, &function, sizeof function);
+    }
+    dlerror();
+}
+
 int driver_failed(int status) {
     LOG(ERROR, DEVICE, "%s", carpool_error());
     return status;
@@ -71,4 +80,17 @@ int stream_return(const device *device, void *stream, int status) {
     if ((stream = idle_put(device->session->idle_streams, stream)))
         driver->stream_destroy(stream);
     return status < 0 ? status : waited;
+}
+
+uint32_t card_peers(const device *card) {
+    uint64_t peers = atomic_load_explicit(&card->session->peers, memory_order_relaxed);
+    const driver *driver = card->kind->driver;
+    const device *all = card - card->ordinal;
+    if (peers || !driver->reaches)
+        return (uint32_t)peers;
+    for (const device *each = all; each < all + card->session->kind_count; each++)
+        if (each != card && !*each->problem && driver->reaches(each, card, false))
+            peers |= (uint64_t)1 << each->ordinal;
+    atomic_store_explicit(&card->session->peers, peers | PEERS_KNOWN, memory_order_relaxed);
+    return (uint32_t)peers;
 }

@@ -6,17 +6,21 @@
 #include "device/reach.h"
 
 #define IDLE_LIMIT 32
+#define PEERS_KNOWN ((uint64_t)1 << 63)
 
 /* Per device, for the life of the process. */
 typedef struct driver_session {
     int handle;              /* the driver's own number for the device */
+    int kind_count;          /* how many devices its kind has */
     bool rdma;               /* network cards can reach its extents */
     _Atomic(void *) context; /* release and acquire, so that its creation is seen */
     _Atomic(void *) atomic_kernel, copy_kernel; /* likewise */
     /* A region that only the driver's copies can reach was registered as the card's. Relaxed: it is
      * set before that region is handed out. */
     _Atomic bool has_foreign_memory;
-    _Atomic(void *) idle_streams[IDLE_LIMIT], idle_pieces[IDLE_LIMIT];
+    _Atomic(void *) idle_streams[IDLE_LIMIT], idle_pieces[IDLE_LIMIT], idle_bulk[IDLE_LIMIT];
+    _Atomic(void *) captures[IDLE_LIMIT]; /* see captures.c */
+    _Atomic uint64_t peers;               /* see card_peers(); relaxed */
 } driver_session;
 
 /* The thread's state in the driver, to be put back. */
@@ -26,8 +30,17 @@ typedef struct driver_visit {
     unsigned capture_mode;
 } driver_visit;
 
+#define BATCH_LIMIT 256
+
+/* Orders as the drivers' batched copies take them. */
+typedef struct copy_batch {
+    void **to, **from;
+    size_t *sizes, count;
+} copy_batch;
+
 typedef struct driver {
-    /* These four are called without entering, so that a daemon need not hold a context. */
+    /* These five are called without entering, so that a daemon need not hold a context. */
+    int (*measure)(const device *, uint64_t *total);
     int (*create)(const device *, uint64_t size, extent_handle *extent);
     /* It may instead leave an fd in the extent, to be duplicated from then on. */
     int (*export)(const device *, extent_handle *extent, int32_t importer, extent_handle *copy);
@@ -35,13 +48,13 @@ typedef struct driver {
     int (*enter)(const device *, driver_visit *visit);
 
     void (*leave)(driver_visit *visit);
-    int (*measure)(uint64_t *total, uint64_t *available);
     int (*identify)(int32_t *importer); /* may be NULL */
     int (*import)(const device *, extent_handle *extent);
     int (*reserve)(const device *, uint64_t size, void **address);
     void (*unreserve)(void *address, uint64_t size);
     int (*map)(uint64_t native, void *address, uint64_t size);
-    int (*protect)(const device *, void *address, uint64_t size, bool writable);
+    /* For the device, and for the `others` of its kind: a bit for each ordinal. */
+    int (*protect)(const device *, uint32_t others, void *address, uint64_t size, bool writable);
     void (*unmap)(void *address, uint64_t size);
     int (*drain)(void);
 
@@ -54,7 +67,7 @@ typedef struct driver {
 
     int (*pinned_alloc)(uint64_t size, void **address);
     void (*pinned_free)(void *address);
-    /* May leave the device address to locate(). */
+    /* May leave the device address to locate(). See also `exposes_read_only`. */
     int (*expose)(void *address, uint64_t size, bool read_only, void **device_address);
     int (*locate)(void *address, void **device_address);
     void (*conceal)(void *address);
@@ -66,6 +79,12 @@ typedef struct driver {
 
     /* The rest may be NULL. See reach.h. */
     bool (*reaches)(const device *from, const device *to, bool with_atomics);
+    bool (*has_context)(const device *); /* in this process; required with `reaches` */
+    bool (*is_capturing)(void *stream);
+    /* Queues them in any order. 1 if the driver cannot do these in one call. */
+    int (*copy_batch)(const device *, const copy_batch *batch, void *stream);
+    /* A handle of memory that the program has mapped itself. False, with no message, for other. */
+    bool (*retain)(void *address, mapped_piece *piece, extent_handle *extent);
     int (*ipc_export)(void *address, ipc_handle *handle, void **base, uint64_t *size);
     int (*ipc_open)(const ipc_handle *handle, void **base);
     void (*ipc_close)(void *base);
@@ -75,6 +94,7 @@ typedef struct driver {
     int (*load_scatter)(const device *);
     int (*scatter)(const device *, const copy_order *orders, size_t count, void *stream);
     bool (*kernels_reach)(const void *address);
+    bool exposes_read_only;
 } driver;
 
 extern const device_operations accelerator_operations;
@@ -108,6 +128,18 @@ int driver_failed(int status);
 void *idle_put(_Atomic(void *) slots[IDLE_LIMIT], void *thing);
 void *idle_take(_Atomic(void *) slots[IDLE_LIMIT]);
 
+/* The other cards that this process sees, and that reach this one's memory: a bit for each ordinal.
+ * The devices of a kind lie in one array, in that order. */
+uint32_t card_peers(const device *card);
+
+static inline const device *card_sibling(const device *card, uint32_t ordinals) {
+    return card - card->ordinal + __builtin_ctz(ordinals); /* the lowest */
+}
+
+/* With the card entered. */
+int card_import_and_map(const device *card, uint32_t others, extent_handle *extent, void *address,
+                        uint64_t size, bool writable);
+
 /* Streams are kept between calls. Returning one waits for it, and gives the first failure. */
 int stream_borrow(const device *device, void **stream);
 int stream_return(const device *device, void *stream, int status);
@@ -117,6 +149,8 @@ int staging_upload(const device *device, void *address, uint64_t size, const fil
 /* Opens the first of these libraries that is already loaded, or else the first that loads, and
  * finds every symbol. Both lists end with NULL; `table` has a function pointer for each symbol. */
 int driver_open(const char *const *libraries, const char *const *symbols, void *table);
+/* The same for symbols that only later releases have. Those that it lacks are NULL. */
+void driver_find_optional(const char *const *libraries, const char *const *symbols, void *table);
 
 /* For lists of entry points, each X(result, name, parameters). */
 #define DRIVER_MEMBER(result, name, parameters) result(*name) parameters; // NOLINT: a declarator
@@ -130,7 +164,8 @@ int driver_open(const char *const *libraries, const char *const *symbols, void *
     .stream_destroy = stream_destroy, .stream_wait = stream_wait, .zero = zero, .copy = copy,      \
     .pinned_alloc = pinned_alloc, .pinned_free = pinned_free, .expose = expose, .locate = locate,  \
     .conceal = conceal, .event_create = event_create, .event_record = event_record,                \
-    .event_query = event_query, .event_destroy = event_destroy
+    .event_query = event_query, .event_destroy = event_destroy, .copy_batch = copy_together
 
 #define DRIVER_PEER_FUNCTIONS                                                                      \
-    .reaches = reaches, .ipc_export = ipc_export, .ipc_open = ipc_open, .ipc_close = ipc_close
+    .reaches = reaches, .has_context = has_context, .is_capturing = is_capturing,                  \
+    .ipc_export = ipc_export, .ipc_open = ipc_open, .ipc_close = ipc_close

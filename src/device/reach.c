@@ -1,7 +1,5 @@
 #include "device/driver.h"
 
-#include <pthread.h>
-#include <stdlib.h>
 #include <string.h>
 
 static int copy_all(const device *card, const copy_order *orders, size_t count) {
@@ -25,7 +23,9 @@ static int enqueue(copy_queue *queue, const device *card, const copy_order *orde
     if (status < 0)
         return status;
     queue->card = card;
-    return card->kind->driver->copy(order->to, order->from, order->size, queue->stream);
+    const driver *driver = card->kind->driver;
+    return order->from ? driver->copy(order->to, order->from, order->size, queue->stream)
+                       : driver->zero(order->to, order->size, queue->stream);
 }
 
 int reach_enqueue(copy_queue *queue, const device *card, copy_order order) {
@@ -33,6 +33,10 @@ int reach_enqueue(copy_queue *queue, const device *card, copy_order order) {
     if (status == 0)
         VISIT(card, status, enqueue(queue, card, &order));
     return status;
+}
+
+int reach_mark(const copy_queue *queue, void **event) {
+    return reach_event_record(queue->card, queue->stream, event);
 }
 
 int reach_finish(copy_queue *queue, int status) {
@@ -44,20 +48,38 @@ int reach_finish(copy_queue *queue, int status) {
     return outcome;
 }
 
-int reach_staging_take(const device *card, char **piece) {
-    void *found = idle_take(card->session->idle_pieces);
+static int take_pinned(const device *card, _Atomic(void *) *idle, uint64_t size, char **piece) {
+    void *found = idle_take(idle);
     int status = 0;
     if (!found)
-        VISIT(card, status, driver->pinned_alloc(STAGING_SIZE, &found));
+        VISIT(card, status, driver->pinned_alloc(size, &found));
     if (status == 0)
         *piece = found;
     return status;
 }
 
-void reach_staging_give(const device *card, char *piece) {
-    void *left = piece ? idle_put(card->session->idle_pieces, piece) : NULL;
+static void give_pinned(const device *card, _Atomic(void *) *idle, char *piece) {
+    void *left = idle_put(idle, piece);
     if (left)
         TIDY(card, driver->pinned_free(left));
+}
+
+int reach_staging_take(const device *card, char **piece) {
+    return take_pinned(card, card->session->idle_pieces, STAGING_SIZE, piece);
+}
+
+void reach_staging_give(const device *card, char *piece) {
+    if (piece)
+        give_pinned(card, card->session->idle_pieces, piece);
+}
+
+int reach_bulk_take(const device *card, char **piece) {
+    return take_pinned(card, card->session->idle_bulk, BULK_STAGING_SIZE, piece);
+}
+
+void reach_bulk_give(const device *card, char *piece) {
+    if (piece)
+        give_pinned(card, card->session->idle_bulk, piece);
 }
 
 int reach_check_range(const device *card, const char *address, uint64_t size) {
@@ -76,6 +98,10 @@ int reach_check_range(const device *card, const char *address, uint64_t size) {
     if (status == 0)
         atomic_store_explicit(&card->session->has_foreign_memory, true, memory_order_relaxed);
     return status;
+}
+
+bool reach_has_peers(const device_kind *kind) {
+    return kind->driver && kind->driver->reaches;
 }
 
 bool reach_is_possible(const device *from, const device *to, bool with_atomics) {
@@ -105,78 +131,6 @@ int reach_event_query(const device *card, void *event) {
 
 void reach_event_destroy(const device *card, void *event) {
     TIDY(card, driver->event_destroy(event));
-}
-
-int reach_ipc_export(const device *card, char *address, uint64_t size, ipc_handle *handle,
-                     uint64_t *offset) {
-    if (!card->kind->driver->ipc_export)
-        return fail(ENOTSUP, "only pool memory on %s can be mapped by a peer", card->name);
-    void *base = NULL;
-    uint64_t whole = 0;
-    int status = 0;
-    VISIT(card, status, driver->ipc_export(address, handle, &base, &whole));
-    *offset = (uintptr_t)address - (uintptr_t)base;
-    return status == 0 && !range_fits(*offset, size, whole)
-               ? fail(ENOTSUP, "it spans several allocations")
-               : status;
-}
-
-/* Some drivers open a handle only once in a context, and one allocation may hold many regions. */
-typedef struct opening {
-    LIST_ENTRY(opening) link;
-    const device *card;
-    ipc_handle handle;
-    void *base;
-    unsigned references;
-} opening;
-
-static LIST_HEAD(, opening) openings;
-static pthread_mutex_t openings_lock = PTHREAD_MUTEX_INITIALIZER;
-
-static int open_afresh(const device *card, const ipc_handle *handle, opening **made) {
-    void *base = NULL;
-    opening *fresh = malloc(sizeof *fresh);
-    if (!fresh)
-        return fail_no_memory();
-    int status = 0;
-    VISIT(card, status, driver->ipc_open(handle, &base));
-    if (status != 0) {
-        free(fresh);
-        return status;
-    }
-    *fresh = (opening){.card = card, .handle = *handle, .base = base};
-    LIST_INSERT_HEAD(&openings, fresh, link);
-    *made = fresh;
-    return 0;
-}
-
-int reach_ipc_open(const device *card, const ipc_handle *handle, void **base) {
-    if (!card->kind->driver->ipc_open)
-        return fail(ENOTSUP, "%s cannot map it", card->name);
-    pthread_mutex_lock(&openings_lock);
-    opening *found = LIST_FIRST(&openings);
-    while (found && (found->card != card || memcmp(&found->handle, handle, sizeof *handle) != 0))
-        found = LIST_NEXT(found, link);
-    int status = found ? 0 : open_afresh(card, handle, &found);
-    if (found) {
-        found->references++;
-        *base = found->base;
-    }
-    pthread_mutex_unlock(&openings_lock);
-    return status;
-}
-
-void reach_ipc_close(const device *card, void *base) {
-    pthread_mutex_lock(&openings_lock);
-    opening *found = LIST_FIRST(&openings);
-    while (found && (found->card != card || found->base != base))
-        found = LIST_NEXT(found, link);
-    if (found && --found->references == 0) {
-        TIDY(card, driver->ipc_close(base));
-        LIST_REMOVE(found, link);
-        free(found);
-    }
-    pthread_mutex_unlock(&openings_lock);
 }
 
 bool reach_has_atomics(const device *card) {

@@ -52,6 +52,11 @@ seat_mode client_mode(const scheduler_client *client) {
     return READ(client->seat->mode);
 }
 
+bool client_is_unopposed(const scheduler_client *client) {
+    seat_mode mode = client_mode(client);
+    return mode == SEAT_ALONE || (mode == SEAT_WATCHED && READ(client->seat->rivals_idle));
+}
+
 /* Under the lock. Visits the other seats of the job until `visit` gives true. */
 static bool any_sibling(const scheduler_client *client,
                         bool (*visit)(const struct scheduler_client *, seat *)) {

@@ -33,6 +33,8 @@ seat *client_seat(const scheduler_client *client);
  * guarded kernel has that in its source, so the driver's cache of builds then serves it. */
 seat *seat_map_private(void);
 seat_mode client_mode(const scheduler_client *client);
+/* It cannot be held, and nobody waits for it at the moment, so its reports may be rough. */
+bool client_is_unopposed(const scheduler_client *client);
 bool client_is_open(scheduler_client *client);
 
 /* Returns when the client opens or closes, at the deadline, or early. */

@@ -22,7 +22,8 @@ typedef uintptr_t word;
 typedef unsigned entry_point(HOOK_PARAMETERS);
 
 /* Each X(symbol, name, version, per thread, handler, stream, size). The name and the version are
- * what cuGetProcAddress() knows it by. The last two are places among its arguments, or -1. */
+ * what cuGetProcAddress() knows it by. The last two are places among its arguments, or -1.
+ * New ones go at the end, since a running program may load a later shim than its stubs'. */
 #define ONE(X, name, suffix, version, handler, stream, size)                                       \
     X(name##suffix, name, version, false, handler, stream, size)
 #define TWO(X, name, suffix, other, version, handler, stream, size)                                \
@@ -111,7 +112,7 @@ typedef unsigned entry_point(HOOK_PARAMETERS);
     ONE(X, cuGraphInstantiateWithFlags, , 11040, touch, -1, -1)                                    \
     ONE(X, cuGraphExecUpdate, _v2, 12000, touch, -1, -1)                                           \
     PTSZ(X, cuGraphInstantiateWithParams, , 12000, touch, -1, -1)                                  \
-    PTSZ(X, cuGraphUpload, , 11010, touch, -1, -1)                                                 \
+    PTSZ(X, cuGraphUpload, , 11010, upload_graph, 1, -1)                                           \
     PTSZ(X, cuStreamBeginCapture, _v2, 10010, begin_capture, -1, -1)                               \
     PTSZ(X, cuStreamBeginCaptureToGraph, , 12030, begin_capture, -1, -1)                           \
     PTSZ(X, cuStreamEndCapture, , 10000, end_capture, 0, -1)                                       \
@@ -121,8 +122,8 @@ typedef unsigned entry_point(HOOK_PARAMETERS);
     ONE(X, cuMemAlloc, _v2, 3020, allocate, -1, -1)                                                \
     ONE(X, cuMemAllocPitch, _v2, 3020, allocate_rows, -1, -1)                                      \
     ONE(X, cuMemAllocManaged, , 6000, allocate_managed, -1, -1)                                    \
-    PTSZ(X, cuMemAllocAsync, , 11020, allocate, 2, -1)                                             \
-    PTSZ(X, cuMemAllocFromPoolAsync, , 11020, allocate, 3, -1)                                     \
+    PTSZ(X, cuMemAllocAsync, , 11020, allocate_ordered, 2, -1)                                     \
+    PTSZ(X, cuMemAllocFromPoolAsync, , 11020, allocate_ordered, 3, -1)                             \
     ONE(X, cuMemFree, _v2, 3020, free, -1, -1)                                                     \
     PTSZ(X, cuMemFreeAsync, , 11020, free, 1, -1)                                                  \
     ONE(X, cuArrayCreate, _v2, 3020, create_array, -1, -1)                                         \
@@ -154,7 +155,12 @@ typedef unsigned entry_point(HOOK_PARAMETERS);
     ONE(X, cuModuleGetFunction, , 2000, get_function, -1, -1)                                      \
     ONE(X, cuLibraryGetKernel, , 12000, get_function, -1, -1)                                      \
     ONE(X, cuKernelGetFunction, , 12000, convert_kernel, -1, -1)                                   \
-    ONE(X, cuLibraryGetModule, , 12000, convert_library, -1, -1)
+    ONE(X, cuLibraryGetModule, , 12000, convert_library, -1, -1)                                   \
+    ONE(X, cuMemPoolCreate, , 11020, create_pool, -1, -1)                                          \
+    ONE(X, cuMemPoolDestroy, , 11020, destroy_pool, -1, -1)                                        \
+    ONE(X, cuGraphAddMemAllocNode, , 11040, add_node, -1, -1)                                      \
+    ONE(X, cuGraphAddNode, , 12020, add_node, -1, -1)                                              \
+    ONE(X, cuGraphAddNode, _v2, 12030, add_node, -1, -1)
 // clang-format on
 
 #define HOOK_ENUMERATOR(symbol, ...) HOOK_##symbol,
@@ -164,7 +170,11 @@ typedef enum hook_id {
 
 #define NO_SUCH_SYMBOL 500 /* CUDA_ERROR_NOT_FOUND */
 
-/* The shim's one export. `stubs` are the preloaded functions, by id. */
+/* The shim's entry for the driver's calls. `stubs` are the preloaded functions, by id. */
 typedef unsigned shim_entry(hook_id id, word *arguments, entry_point *const *stubs);
 #define SHIM_LIBRARY "libcarpool-cuda.so.1"
 #define SHIM_ENTRY "carpool_cuda_call"
+
+/* Its other export. It lowers a card's bytes, as NVML gave them, to what the job may have. */
+typedef void shim_shrinker(const char *nvml_uuid, uint64_t *unused, uint64_t *total);
+#define SHIM_SHRINKER "carpool_cuda_shrink"

@@ -46,7 +46,8 @@ typedef struct seat {
     _Atomic uint32_t has_quota;
     _Atomic uint32_t rings; /* a futex */
     _Atomic uint32_t answers;
-    char apart[104];
+    _Atomic uint32_t rivals_idle; /* no job that it outranks is busy; an older daemon leaves it 0 */
+    char apart[100];
 
     /* The tenant's. */
     _Atomic uint32_t busy;    /* it has work that is ready, or had within the linger */

@@ -75,6 +75,15 @@ typedef enum daemon_operation {
 
 /* A refusal to make room has FLAG_WAIT if another group's turn is waiting for the asker's. */
 
+/* The reply for a turn has ranks_busy_for: how many nanoseconds before the group's own turn began
+ * that of the job's other processes did. */
+
+/* A swap overlaps by FLAG_GRADUAL. A group that obeys an order has it in each sleep but the last,
+ * as it gives up its memory piece by piece. A turn or a wake that then waits only for such groups
+ * has it in its replies. That tenant may fetch with it, which fails at once if there is no room
+ * yet. It lists only the rest when it asks again, and puts all back to sleep unless it is granted.
+ */
+
 /* The reply for a segment has published_at, by the daemon's clock. A declaration gives it back. */
 
 /* An examination's reply has daemon_pid, keeper_pid, restarts, release, FLAG_WAIT while tenants are
@@ -133,6 +142,7 @@ enum daemon_flags {
     FLAG_FIXED = 1 << 23,   /* alloc, declare: the buffer does not sleep with its group */
     FLAG_CHECKS = 1 << 24,  /* listen: the tenant knows ORDER_CHECK */
     FLAG_HARMLESS = 1 << 25, /* in a reply: none of the problems keeps anyone from being served */
+    FLAG_GRADUAL = 1 << 26,  /* sleep, fetch, and in a reply: see above */
 };
 
 /* A union gives a field a name for each thing that it means, and the operation says which holds. */
@@ -200,7 +210,7 @@ typedef struct daemon_reply {
     uint32_t record_size; /* in a listing */
     segment_record segment;
     ONE_OF(char, text[512], release[512]); /* the text says why it failed, or is queued */
-    ONE_OF(uint64_t, group, published_at, restarts);
+    ONE_OF(uint64_t, group, published_at, restarts, ranks_busy_for);
     uint32_t flags;
     uint32_t unused;
     allowance allowance;

@@ -29,6 +29,8 @@
 #define LARGE_ACCESS_LIMIT ((uint64_t)1 << 20)
 #define MAX_LARGE_ACCESSES 64 /* accesses on one data connection that await their replies */
 #define IPC_HANDLE_SIZE 64
+#define WINDOW_SLOTS 8
+#define WINDOW_SLOT_SIZE ((uint64_t)1 << 20)
 
 /* A side may have this much in notifications that the other's program has not taken. */
 #define NOTIFICATION_CREDIT ((uint64_t)32 << 20)
@@ -59,9 +61,17 @@ typedef enum frame_kind {
     FRAME_SUSPENDED, /* grant */
     FRAME_RESUME,    /* as FRAME_GRANT; value (the oldest ticket that may be renewed << 32 | the new
                         one) */
-    FRAME_ASK_KEY,   /* grant -> FRAME_KEY */
+    FRAME_ASK_KEY,   /* grant, value (1 if it knows windows) -> FRAME_KEY or FRAME_WINDOW_KEY */
     FRAME_KEY, /* grant, status, value (an address); `count` bytes of a UCX worker's address, and a
                   key */
+    FRAME_ASK_PIECE,  /* grant (with OFFER_PIECES), value (an index) -> FRAME_PIECE */
+    FRAME_PIECE,      /* grant, status, value (its size); an fd, or why not */
+    FRAME_WINDOW_KEY, /* as FRAME_KEY, but of WINDOW_SLOTS slots through which the region is reached
+                       */
+    FRAME_TO_WINDOW, /* grant, value (a ticket), count; a slot's index as 8 bytes, and frame_ranges,
+                        whose bytes are to be put there -> FRAME_WINDOW_DONE */
+    FRAME_FROM_WINDOW, /* the same, for bytes that are there */
+    FRAME_WINDOW_DONE, /* status, value (the slot) */
     FRAME_KINDS,
 } frame_kind;
 
@@ -117,6 +127,8 @@ enum offer_flags {
     OFFER_LOAN = 1 << 4, /* the daemon lends `extent` for `key`, with the region at `offset` */
     OFFER_IPC = 1 << 5,  /* `ipc` is the vendor's handle of memory with the region at `offset` */
     OFFER_SUSPENDS = 1 << 6,
+    OFFER_PIECES =
+        1 << 7, /* `extent` pieces, of `extent_size` in all, have the region at `offset` */
 };
 
 typedef struct grant_offer {
@@ -129,7 +141,7 @@ typedef struct grant_offer {
     uint64_t misalignment; /* of the region's address, modulo 8 */
     char device[48];
     uint64_t extent, extent_size, key;
-    uint8_t ipc[IPC_HANDLE_SIZE];
+    uint8_t ipc[IPC_HANDLE_SIZE]; /* for a card's memory that cannot be mapped, why not, as text */
 } grant_offer;
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(frame_header) == 32 &&

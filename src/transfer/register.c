@@ -111,6 +111,8 @@ int carpool_region_register(carpool_engine *engine, void *address, uint64_t size
         engine_lock(engine);
         CALL_EACH(engine->services->transports, prepare, region);
         status = enlist(engine, region);
+        if (status < 0)
+            CALL_EACH(engine->services->transports, withdraw, region);
         engine_unlock(engine);
     }
     if (status < 0) {

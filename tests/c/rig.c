@@ -158,6 +158,7 @@ void rig_serve(state *state, input *input) {
     survey *survey = &state->accounts.ledger.survey;
     survey->findings = survey->done ? survey->findings : calloc(1, sizeof(finding));
     survey->done = true;
+    survey->fresh_until = NEVER; /* another would start this program again */
     for (size_t i = 0; i < state->accounts.ledger.pool_count; i++)
         state->accounts.ledger.pools[i].capacity =
             MIN(state->accounts.ledger.pools[i].capacity, 8 * MIB);

@@ -42,10 +42,12 @@ typedef struct process {
     int alarm; /* -1 unless it waits */
     uint64_t wait_id;
     instant acts_at, waiting_since;
+    struct process *partner; /* the other rank of its job, which it waits for inside each turn */
+    unsigned rounds;
 } process;
 
 typedef struct world {
-    bool nests, has_priorities;
+    bool nests, has_priorities, has_ranks;
     uint64_t random;
     state *daemon;
     pool *pool;
@@ -87,14 +89,25 @@ static void begin(world *world) {
         *each = (process){.alarm = -1};
         each->priority = world->has_priorities ? (int32_t)next_random(&world->random, 3) : 0;
         OK(tenant_create(accounts, &(credentials){.pid = 1, .uid = geteuid()}, &each->tenant));
-        tell(world, each, (daemon_request){DAEMON_HELLO, .version = 1}, NULL);
+        daemon_request hello = {DAEMON_HELLO, .version = 1};
+        size_t index = (size_t)(each - world->processes);
+        if (world->has_ranks && (index ^ 1) < PROCESSES) {
+            each->partner = &world->processes[index ^ 1];
+            each->priority = index % 2 ? each->partner->priority : each->priority;
+            hello.job[0] = (char)('a' + index / 2);
+            hello.flags = FLAG_NAMED_JOB;
+        }
+        tell(world, each, hello, NULL);
         each->tenant->answers_checks = true;
         for (uint64_t id = 1; id <= COUNT_OF(each->groups); id++) {
-            uint64_t size = (1 + next_random(&world->random, 4)) * UNIT;
+            uint64_t size =
+                (1 + next_random(&world->random, each->partner ? POOL_UNITS / 2 : 4)) * UNIT;
             each->groups[id - 1] = (group){id, size, .asleep = true};
             tell(world, each,
-                 (daemon_request){DAEMON_DECLARE, .hold = id, .group = id, .kind = HOLD_BUFFER,
-                                  .size = size, .flags = FLAG_ASLEEP, .device = "host"},
+                 (daemon_request){
+                     DAEMON_DECLARE, .hold = id, .group = id, .kind = HOLD_BUFFER, .size = size,
+                     .flags = FLAG_ASLEEP | (each->partner && id == 1 ? FLAG_TAKES_TURNS : 0),
+                     .device = "host"},
                  NULL);
         }
     }
@@ -137,7 +150,8 @@ static void enter_turn(world *world, process *own) {
                           (daemon_request){DAEMON_TURN, .hold = 10 + next->id, .group = next->id,
                                            .wait_id = own->wait_id, .thread = 1},
                           next->asleep ? next : NULL);
-    check_evictions(world, next->asleep ? next->size : 0, asked_at);
+    if (!world->has_ranks) /* which sleep together, needed or not */
+        check_evictions(world, next->asleep ? next->size : 0, asked_at);
     world->longest_wait = MAX(world->longest_wait, now - own->waiting_since);
     if (answer.reply.status == -EINPROGRESS) {
         own->alarm = fd_list_take(&answer.reply_fds);
@@ -145,6 +159,7 @@ static void enter_turn(world *world, process *own) {
     } else if (answer.reply.status == 0) {
         next->asleep = false;
         next->in_turn = true;
+        own->rounds++;
         own->acts_at =
             ++own->depth < own->wanted_depth ? now : now + some_time(world, LONGEST_WORK);
     } else { /* every group fits alone, so only a nested turn may be refused */
@@ -157,11 +172,12 @@ static void enter_turn(world *world, process *own) {
 static void run_thread(world *world, process *own) {
     if (now < own->acts_at && poll(&(struct pollfd){.fd = own->alarm}, 1, 0) <= 0)
         return;
-    if (!own->wanted_depth && now < world->ends_at)
+    bool owes_a_round = own->partner && own->partner->rounds > own->rounds;
+    if (!own->wanted_depth && (now < world->ends_at || owes_a_round))
         own->wanted_depth = 1 + (world->nests && next_random(&world->random, 2));
     if (own->depth < own->wanted_depth)
         enter_turn(world, own);
-    else if (own->depth)
+    else if (own->depth && (!own->partner || own->partner->rounds >= own->rounds))
         leave_turns(world, own);
 }
 
@@ -200,7 +216,7 @@ static void simulate(world *world) {
             process *each = &world->processes[(first + i) % PROCESSES];
             run_agent(world, each);
             run_thread(world, each);
-            busy |= each->wanted_depth;
+            busy |= each->wanted_depth || (each->partner && each->partner->rounds != each->rounds);
         }
     }
     REQUIRE(TAILQ_EMPTY(&world->daemon->admission.waiters));
@@ -230,6 +246,16 @@ static void nested_turns_are_granted_or_refused_and_never_deadlock(void **state)
         refusals += world.refusals;
     }
     assert_true(refusals > SEEDS);
+}
+
+static void ranks_that_wait_for_each_other_never_deadlock(void **state) {
+    (void)state;
+    for (uint64_t seed = 1; seed <= SEEDS; seed++) {
+        world world = {.has_ranks = true, .has_priorities = seed % 4 == 0, .random = seed};
+        simulate(&world);
+        for (size_t i = 0; i < PROCESSES && !world.has_priorities; i++)
+            assert_true(world.processes[i].rounds > 10);
+    }
 }
 
 static void planning_changes_nothing(void **state) {
@@ -283,6 +309,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(equals_are_not_starved),
         cmocka_unit_test(nested_turns_are_granted_or_refused_and_never_deadlock),
+        cmocka_unit_test(ranks_that_wait_for_each_other_never_deadlock),
         cmocka_unit_test(planning_changes_nothing),
         cmocka_unit_test(a_shortage_on_the_host_evicts_only_what_it_lacks),
     };

@@ -4,6 +4,7 @@
 
 #include "device/vendors/ascend_api.h"
 
+#include <stdlib.h>
 #include <unistd.h>
 
 #define PID_OFFSET 5000000
@@ -11,12 +12,13 @@
 #define DECLARE(result, name, parameters) result name parameters;
 
 ASCEND_CALLS(DECLARE)
+ASCEND_OPTIONAL_CALLS(DECLARE)
 
 static char contexts[CARDS];
 static _Thread_local int current = -1;
 
 static acl_result code(verdict result) {
-    static const acl_result codes[] = {0, 107000, ASCEND_NO_MEMORY, 507899, 100001, 107002};
+    static const acl_result codes[] = {0, 107000, ASCEND_NO_MEMORY, 507899, 100001, 107002, 507033};
     return codes[result];
 }
 
@@ -43,7 +45,7 @@ acl_result aclrtDeviceGetUuid(int32_t ordinal, acl_uuid *uuid) {
 
 acl_result aclrtSetDevice(int32_t ordinal) {
     current = ordinal;
-    return code(CARD_CLEAN_UP(REQUIRE(card_at(ordinal) >= 0, CARD_OK)));
+    return code(CARD_CLEAN_UP(card_make_context(ordinal)));
 }
 
 acl_result aclrtGetCurrentContext(acl_context *context) {
@@ -65,6 +67,15 @@ acl_result aclrtSynchronizeDevice(void) {
 acl_result aclrtGetMemInfo(acl_memory_class memory, size_t *available, size_t *total) {
     return IN_CONTEXT(
         REQUIRE(memory == ASCEND_ALL_MEMORY, card_measure(current, available, total)));
+}
+
+/* With CARPOOL_DOUBLE_OLD set, it lacks the attribute. */
+acl_result aclrtGetDeviceInfo(uint32_t ordinal, unsigned attribute, int64_t *value) {
+    *value = (int64_t)card_size();
+    return getenv("CARPOOL_DOUBLE_OLD")
+               ? ASCEND_UNSUPPORTED
+               : code(REQUIRE(card_at((int)ordinal) >= 0 && attribute == ASCEND_TOTAL_MEMORY,
+                              CARD_OK));
 }
 
 acl_result aclrtMallocPhysical(acl_extent *extent, size_t size, const acl_properties *properties,
@@ -177,6 +188,22 @@ acl_result aclrtMemcpy(void *to, size_t room, const void *from, size_t size,
         CARD_CALL(REQUIRE(size <= room && goes(direction, to, from), copy_now(to, from, size))));
 }
 
+static bool goes_one_way(void **to, void **from, size_t count, const acl_copy_attributes *way) {
+    bool all = way->to.type != way->from.type;
+    for (size_t i = 0; i < count; i++)
+        all &= card_place_of(to[i]) == (int)way->to.type &&
+               card_place_of(from[i]) == (int)way->from.type;
+    return all;
+}
+
+acl_result aclrtMemcpyBatchAsync(void **to, size_t *rooms, void **from, size_t *sizes, size_t count,
+                                 acl_copy_attributes *ways, size_t *starts, size_t way_count,
+                                 size_t *failed, acl_stream stream) {
+    return IN_CONTEXT(CARD_CALL(REQUIRE(rooms && failed && way_count == 1 && !*starts &&
+                                            goes_one_way(to, from, count, ways),
+                                        card_queue_batch(stream, to, from, sizes, count))));
+}
+
 acl_result aclrtMallocHost(void **address, size_t size) {
     return IN_CONTEXT(CARD_CALL(card_pin_new(size, address)));
 }
@@ -187,8 +214,9 @@ acl_result aclrtFreeHost(void *address) {
 
 acl_result aclrtHostRegister(void *address, uint64_t size, acl_host_use use,
                              void **device_address) {
-    return IN_CONTEXT(CARD_CALL(card_pin(address, size, use == ASCEND_HOST_READ_ONLY, true)
-                                    ?: card_locate(address, device_address)));
+    return IN_CONTEXT(
+        CARD_CALL(REQUIRE(use == ASCEND_HOST_MAPPED, card_pin(address, size, false, true))
+                      ?: card_locate(address, device_address)));
 }
 
 acl_result aclrtHostUnregister(void *address) {

@@ -12,7 +12,7 @@
 #include <unistd.h>
 
 int card_objects;
-_Atomic int card_pinnings, card_waits;
+_Atomic int card_pinnings, card_waits, card_copies, card_entries;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic pid_t started_in;
@@ -21,19 +21,20 @@ static char folder[PATH_MAX / 2];
 static int visible[CARDS], visible_count;
 static _Atomic int64_t *fuse;
 static _Atomic int calls;
+static _Atomic bool has_context[CARDS];
 
-/* For tests that count the calls which can fail; those that pin; and those that wait. */
-__attribute__((visibility("default"))) int double_calls(void) {
-    return calls;
-}
+#define COUNTER(name, value)                                                                       \
+    __attribute__((visibility("default"))) int name(void) {                                        \
+        return value;                                                                              \
+    }
 
-__attribute__((visibility("default"))) int double_pinnings(void) {
-    return card_pinnings;
-}
-
-__attribute__((visibility("default"))) int double_waits(void) {
-    return card_waits;
-}
+/* For tests that count the calls which can fail; all calls but trivial ones; those that pin; those
+ * that wait for a stream or an event; and those that copy. */
+COUNTER(double_calls, calls)
+COUNTER(double_entries, card_entries)
+COUNTER(double_pinnings, card_pinnings)
+COUNTER(double_waits, card_waits)
+COUNTER(double_copies, card_copies)
 
 /* For tests that look for leaks. */
 __attribute__((visibility("default"))) int double_objects(void) {
@@ -49,6 +50,44 @@ void card_path(char *path, size_t capacity, const char *name) {
 
 const char *card_kind(void) {
     return kind_name;
+}
+
+bool card_note(const char *file, const char *mode, const char *line) {
+    char path[PATH_MAX];
+    card_path(path, sizeof path, file);
+    FILE *opened = fopen(path, mode);
+    if (opened && (fprintf(opened, "%s\n", line) < 0 || fclose(opened)))
+        abort();
+    return opened;
+}
+
+bool card_has_file(const char *name) {
+    char path[PATH_MAX];
+    card_path(path, sizeof path, name);
+    return access(path, F_OK) == 0;
+}
+
+uint64_t card_size(void) {
+    const char *given = getenv("CARPOOL_DOUBLE_MIB");
+    return (given ? strtoull(given, NULL, 10) : 512) * MIB;
+}
+
+verdict card_make_context(int ordinal) {
+    if (card_at(ordinal) < 0)
+        return card_violation("a context is made on a visible card");
+    if (has_context[ordinal])
+        return CARD_OK;
+    if (card_has_file("busy"))
+        return CARD_BUSY;
+    char line[64];
+    snprintf(line, sizeof line, "%s:%d %d", kind_name, card_at(ordinal), getpid());
+    card_note("contexts", "ae", line);
+    has_context[ordinal] = true;
+    return CARD_OK;
+}
+
+bool card_has_context(int ordinal) {
+    return card_at(ordinal) >= 0 && has_context[ordinal];
 }
 
 static bool map_fuse(void) {
@@ -86,6 +125,10 @@ verdict card_start(const char *kind, const char *variable) {
     return started_in ? CARD_OK : CARD_FAULT;
 }
 
+void card_forget_parent(void) {
+    started_in = started_in ? getpid() : 0;
+}
+
 verdict card_count(int *count) {
     *count = visible_count;
     return started_in == getpid() ? CARD_OK : CARD_NOT_STARTED;
@@ -104,6 +147,7 @@ verdict card_begin(bool may_fail) {
     if (started_in != getpid())
         return CARD_NOT_STARTED;
     calls += may_fail;
+    card_entries++;
     if (may_fail && *fuse > 0 && (*fuse)-- == 1)
         return CARD_FAULT;
     pthread_mutex_lock(&lock);

@@ -1,12 +1,9 @@
-/* The double's modules, libraries, launches, default streams and graphs. What it loads is never
+/* The double's modules, libraries, launches and default streams. What it loads is never
  * freed. With CARPOOL_DOUBLE_OLD set, it cannot compile a guard, and for a library says so late.
  * With CARPOOL_DOUBLE_MISREADS set to "OLD|NEW", it reads NEW for each OLD in the PTX that it
  * loads, so that a test can show that a fault there would be caught. */
 #include "cuda_double.h"
-#include "ptx/interpreter.h"
 
-#include <limits.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -24,20 +21,11 @@ struct CUfunc_st {
     char name[256];
     CUmodule module;
     routine *routine;
+    bool is_loaded;
     int attributes[CU_FUNC_ATTRIBUTE_MAX];
 };
 
-typedef struct launch {
-    CUfunction function;
-    geometry shape;
-    char parameters[PARAMETER_BYTES];
-} launch;
-
-/* A graph has one launch. */
-static _Atomic(card_stream *) captured;
-static launch graph;
 static SLIST_HEAD(, CUmod_st) modules;
-int captures;
 
 card_stream *stream_for(CUstream stream) {
     static card_stream *legacy[CARDS];
@@ -48,15 +36,6 @@ card_stream *stream_for(CUstream stream) {
     if (!*place)
         card_stream_create(current(), place);
     return *place;
-}
-
-static bool write_down(const char *name, const char *mode, const char *text) {
-    char path[PATH_MAX];
-    card_path(path, sizeof path, name);
-    FILE *file = fopen(path, mode);
-    if (file && (fprintf(file, "%s\n", text) < 0 || fclose(file)))
-        abort();
-    return file;
 }
 
 /* NEW is padded with spaces to the length of OLD. */
@@ -77,7 +56,7 @@ static verdict load(CUmodule *module, const char *image) {
         abort();
     SLIST_INSERT_HEAD(&modules, fresh, link);
     if (strstr(image, ".version") &&
-        !((fresh->text = strdup(image)) && write_down("module.ptx", "we", image)))
+        !((fresh->text = strdup(image)) && card_note("module.ptx", "we", image)))
         return CARD_NO_MEMORY;
     const char *change = getenv("CARPOOL_DOUBLE_MISREADS");
     if (fresh->text && change)
@@ -109,7 +88,7 @@ CUresult cuLibraryUnload(CUlibrary library) {
 
 static verdict find(CUfunction *function, CUmodule module, const char *name) {
     CUfunction each = SLIST_FIRST(&module->functions);
-    while (each && strcmp(each->name, name) != 0)
+    while (each && strncmp(each->name, name, sizeof each->name - 1) != 0)
         each = SLIST_NEXT(each, link);
     if (!each) {
         if (module->text && !module->words)
@@ -120,6 +99,8 @@ static verdict find(CUfunction *function, CUmodule module, const char *name) {
         snprintf(each->name, sizeof each->name, "%s", name);
         each->module = module;
         each->routine = routine;
+        each->attributes[CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES] = 48 << 10;
+        each->attributes[CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK] = 1024;
         SLIST_INSERT_HEAD(&module->functions, each, link);
     }
     *function = each;
@@ -131,7 +112,33 @@ static CUfunction function_of(const void *handle) {
 }
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
-    return IN_CONTEXT(CARD_CALL(find(function, (CUmodule)function_of(module), name)));
+    return IN_CONTEXT(CARD_CALL(find(function, (CUmodule)function_of(module), name)))
+               ?: cuFuncLoad(*function);
+}
+
+CUresult cuFuncLoad(CUfunction function) {
+    function->is_loaded = true;
+    return IN_CONTEXT(CARD_OK);
+}
+
+CUresult cuFuncGetModule(CUmodule *module, CUfunction function) {
+    *module = function->module;
+    return CUDA_SUCCESS;
+}
+
+/* Those that have been looked up. */
+CUresult cuModuleGetFunctionCount(unsigned *count, CUmodule module) {
+    *count = 0;
+    for (CUfunction each = SLIST_FIRST(&module->functions); each; each = SLIST_NEXT(each, link))
+        ++*count;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuModuleEnumerateFunctions(CUfunction *functions, unsigned count, CUmodule module) {
+    for (CUfunction each = SLIST_FIRST(&module->functions); each && count;
+         each = SLIST_NEXT(each, link))
+        functions[--count] = each;
+    return CUDA_SUCCESS;
 }
 
 /* The handle of a kernel, and that of a library's module, is the other's plus one. */
@@ -175,22 +182,28 @@ CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t *offset, s
                                                                      : CUDA_ERROR_INVALID_VALUE;
 }
 
-/* Each kernel's name goes to the file "launches". */
-static verdict start(card_stream *stream, const launch *job) {
-    if (!write_down("launches", "ae", job->function->name))
+/* Each kernel's name goes to the file "launches"; and to "lazy" if the launch had to load it, which
+ * a real driver does only once running kernels have ended. "grids" gets its blocks along x. */
+verdict kernel_start(card_stream *stream, const command *job) {
+    char blocks[16];
+    snprintf(blocks, sizeof blocks, "%u", job->shape.grid[0]);
+    if (!card_note("launches", "ae", job->function->name) || !card_note("grids", "ae", blocks) ||
+        (!job->function->is_loaded && !card_note("lazy", "ae", job->function->name)))
         abort();
-    card_queue_task(stream, execution_step,
-                    execution_start(job->function->routine, job->shape, job->parameters));
+    job->function->is_loaded = true;
+    if (job->function->routine)
+        card_queue_task(stream, execution_step,
+                        execution_start(job->function->routine, job->shape, job->parameters));
     return CARD_OK;
 }
 
 static verdict take_launch(const CUlaunchConfig *shape, CUfunction function, void **arguments,
                            void **extra) {
     card_stream *stream = stream_for(shape->hStream);
-    launch job = {.function = function,
-                  .shape = {{shape->gridDimX, shape->gridDimY, shape->gridDimZ},
-                            {shape->blockDimX, shape->blockDimY, shape->blockDimZ},
-                            shape->sharedMemBytes}};
+    command job = {COMMAND_LAUNCH, .function = function,
+                   .shape = {{shape->gridDimX, shape->gridDimY, shape->gridDimZ},
+                             {shape->blockDimX, shape->blockDimY, shape->blockDimZ},
+                             shape->sharedMemBytes}};
     if (!function->module->compiles ||
         (int)shape->sharedMemBytes >
             function->attributes[CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES])
@@ -199,12 +212,9 @@ static verdict take_launch(const CUlaunchConfig *shape, CUfunction function, voi
     for (size_t i = 0; function->routine && routine_parameter(function->routine, i, &offset, &size);
          i++)
         memcpy(job.parameters + offset, extra ? (char *)extra[1] + offset : arguments[i], size);
-    if (extra && *(size_t *)extra[3] != offset + size)
+    if (extra && function->routine && *(size_t *)extra[3] != offset + size)
         return card_violation("a buffer of parameters has their size");
-    if (stream != captured)
-        return start(stream, &job);
-    graph = job;
-    return CARD_OK;
+    return command_give(stream, &job);
 }
 
 static CUresult launch_on(CUstream unnamed, CUlaunchConfig shape, CUfunction function,
@@ -236,36 +246,4 @@ CUresult cuLaunchCooperativeKernel(CUfunction function, SHAPE_PARAMETERS, void *
 CUresult cuLaunchKernelEx(const CUlaunchConfig *shape, CUfunction function, void **arguments,
                           void **extra) {
     return launch_on(CU_STREAM_LEGACY, *shape, function, arguments, extra);
-}
-
-static verdict set_capture(card_stream *stream) {
-    captured = stream;
-    captures = stream != NULL;
-    return CARD_OK;
-}
-
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
-    return IN_CONTEXT(
-        CARD_CALL(REQUIRE(mode == CU_STREAM_CAPTURE_MODE_GLOBAL, set_capture(stream_for(stream)))));
-}
-
-CUresult cuStreamEndCapture(CUstream stream, CUgraph *made) {
-    *made = (CUgraph)&graph;
-    return IN_CONTEXT(CARD_CALL(REQUIRE(stream_for(stream) == captured, set_capture(NULL))));
-}
-
-CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
-    *status = stream && (card_stream *)stream == captured;
-    return CUDA_SUCCESS;
-}
-
-CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph made,
-                                     unsigned long long flags) {
-    *executable = (CUgraphExec)made;
-    return IN_CONTEXT(REQUIRE(!flags, CARD_OK));
-}
-
-CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
-    return IN_CONTEXT(
-        CARD_CALL(start(stream_for(stream ? stream : CU_STREAM_LEGACY), (launch *)executable)));
 }

@@ -3,10 +3,12 @@
 #include "device/vendors/hip_api.h"
 #include "device/vendors/opencl_api.h"
 #include "preempt/cuda/api.h"
+#include "preempt/preload/nvml.h"
 
 #include <CL/cl.h>
 #include <cuda.h>
 #include <hip/hip_runtime_api.h>
+#include <nvml.h>
 
 /* Some are pointers, which clang would not take in the assertion itself. */
 #define SAME_VALUE(ours, theirs, value)                                                            \
@@ -28,10 +30,13 @@ SAME_FIELD(cu_properties, handle_types, CUmemAllocationProp, requestedHandleType
 SAME_FIELD(cu_properties, location.type, CUmemAllocationProp, location.type);
 SAME_FIELD(cu_properties, location.id, CUmemAllocationProp, location.id);
 SAME_FIELD(cu_properties, rdma, CUmemAllocationProp, allocFlags.gpuDirectRDMACapable);
+SAME_SIZE(cu_copy_attributes, CUmemcpyAttributes);
+SAME_FIELD(cu_copy_attributes, order, CUmemcpyAttributes, srcAccessOrder);
 SAME_FIELD(cu_access, location, CUmemAccessDesc, location);
 SAME_FIELD(cu_access, flags, CUmemAccessDesc, flags);
 
 SHIM_CONSTANTS(SAME_VALUE)
+SAME_FIELD(cu_properties, location, CUmemPoolProps, location);
 SAME_SIZE(cu_launch, CUlaunchConfig);
 SAME_SIZE(cu_launch_attribute, CUlaunchAttribute);
 SAME_SIZE(cu_flat_array, CUDA_ARRAY_DESCRIPTOR);
@@ -42,6 +47,14 @@ SAME_FIELD(cu_launch, attribute_count, CUlaunchConfig, numAttrs);
 SAME_FIELD(cu_flat_array, channels, CUDA_ARRAY_DESCRIPTOR, NumChannels);
 SAME_FIELD(cu_array, channels, CUDA_ARRAY3D_DESCRIPTOR, NumChannels);
 SAME_FIELD(cu_array, flags, CUDA_ARRAY3D_DESCRIPTOR, Flags);
+
+SAME_VALUE(NVML_NO_FUNCTION, NVML_ERROR_FUNCTION_NOT_FOUND, )
+SAME_VALUE(NVML_UUID_CAPACITY, NVML_DEVICE_UUID_V2_BUFFER_SIZE, )
+SAME_SIZE(nvml_memory, nvmlMemory_t);
+SAME_SIZE(nvml_memory_v2, nvmlMemory_v2_t);
+SAME_FIELD(nvml_memory, unused, nvmlMemory_t, free);
+SAME_FIELD(nvml_memory_v2, reserved, nvmlMemory_v2_t, reserved);
+SAME_FIELD(nvml_memory_v2, unused, nvmlMemory_v2_t, free);
 
 HIP_CONSTANTS(SAME_VALUE)
 SAME_SIZE(hip_uuid, hipUUID);
@@ -62,6 +75,8 @@ OPENCL_CONSTANTS(SAME_VALUE)
 #define cu_uuid CUuuid
 #define cu_properties CUmemAllocationProp
 #define cu_access CUmemAccessDesc
+#define cu_copy_attributes CUmemcpyAttributes
+#define hip_copy_attributes hipMemcpyAttributes
 #define cu_context CUcontext
 #define cu_stream CUstream
 #define cu_event CUevent
@@ -69,6 +84,8 @@ OPENCL_CONSTANTS(SAME_VALUE)
 #define cu_function CUfunction
 #define cu_kernel CUkernel
 #define cu_library CUlibrary
+#define cu_pool CUmemoryPool
+#define cu_executable CUgraphExec
 #define cu_green_context CUgreenCtx
 #define cu_ipc CUipcMemHandle
 #define hip_event hipEvent_t
@@ -92,5 +109,9 @@ OPENCL_CONSTANTS(SAME_VALUE)
 
 CUDA_CALLS(SAME_CALL)
 SHIM_CALLS(SAME_CALL)
+CUDA_OPTIONAL_CALLS(SAME_CALL)
+HIP_OPTIONAL_CALLS(SAME_CALL)
+/* Only a deprecated call says whether a device is in use. */
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 HIP_CALLS(SAME_CALL)
 OPENCL_CALLS(SAME_CALL)

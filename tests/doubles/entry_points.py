@@ -1,5 +1,6 @@
 """Reads the CUDA driver's entry points from its headers. As a program, it writes a table of them
-for the double's cuGetProcAddress(), and a function that refuses for each that the double lacks."""
+for the double's cuGetProcAddress(); and for the driver, the runtime and NVML, a function that
+refuses for each that the double lacks."""
 
 import re
 import sys
@@ -28,15 +29,31 @@ def read(headers):
         yield EntryPoint(symbol, name, int(version), bool(stream), parameters.split(","))
 
 
+def driver_source(headers):
+    points = list(read(headers))
+    yield '#include "entry_points.h"'
+    for symbol in sorted({each.symbol for each in points}):
+        yield f"__attribute__((weak)) int {symbol}(void) {{ return NOT_SUPPORTED; }}"
+    yield "const entry_point entry_points[] = {"
+    for each in points:
+        yield f'{{"{each.name}", {each.version}, {each.per_thread:d}, {each.symbol}}},'
+    yield "{0}};"
+
+
+def runtime_source(headers):
+    text = (Path(headers) / "cuda_runtime_api.h").read_text()
+    names = {*re.findall(r"CUDARTAPI (cuda\w+)\(", text), "cudaProfilerStart", "cudaProfilerStop"}
+    yield "int runtime_refuse(const char *name);"
+    for name in sorted(names):
+        yield f'__attribute__((weak)) int {name}(void) {{ return runtime_refuse("{name}"); }}'
+
+
+def nvml_source(headers):
+    text = (Path(headers) / "nvml.h").read_text()
+    for name in sorted(set(re.findall(r"DECLDIR (nvml\w+) ?\(", text))):
+        yield f"__attribute__((weak)) int {name}(void) {{ return 3; /* not supported */ }}"
+
+
 if __name__ == "__main__":
-    points = list(read(sys.argv[1]))
-    with open(sys.argv[2], "w") as out:
-        print('#include "entry_points.h"', file=out)
-        for symbol in sorted({each.symbol for each in points}):
-            print(f"__attribute__((weak)) int {symbol}(void) {{ return NOT_SUPPORTED; }}", file=out)
-        print("const entry_point entry_points[] = {", file=out)
-        for each in points:
-            print(
-                f'{{"{each.name}", {each.version}, {each.per_thread:d}, {each.symbol}}},', file=out
-            )
-        print("{0}};", file=out)
+    for source in driver_source, runtime_source, nvml_source:
+        Path(f"{source.__name__}.c").write_text("\n".join(source(sys.argv[1])) + "\n")

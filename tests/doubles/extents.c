@@ -53,8 +53,8 @@ static uint64_t sweep(DIR *folder, int card) {
 
 verdict card_measure(int ordinal, size_t *available, size_t *total) {
     DIR *folder = lock_folder();
-    *total = CARD_SIZE;
-    *available = CARD_SIZE - sweep(folder, card_at(ordinal));
+    *total = card_size();
+    *available = card_size() - sweep(folder, card_at(ordinal));
     closedir(folder);
     return CARD_OK;
 }
@@ -65,7 +65,7 @@ static card_extent *adopt(int fd, bool imported) {
     void *label = mmap(NULL, sizeof(card_label), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
     if (!fresh || label == MAP_FAILED || flock(fd, LOCK_SH))
         abort();
-    *fresh = (card_extent){.fd = fd, .label = label, .imported = imported};
+    *fresh = (card_extent){.fd = fd, .label = label, .imported = imported, .references = 1};
     LIST_INSERT_HEAD(&extents, fresh, link);
     card_objects++;
     return fresh;
@@ -76,7 +76,7 @@ verdict card_create(int ordinal, uint64_t size, card_extent **extent) {
     if (label.card < 0 || !size || size % CARD_PAGE)
         return card_violation("an extent is whole pages of a visible card");
     DIR *folder = lock_folder();
-    bool fits = size <= CARD_SIZE - sweep(folder, label.card);
+    bool fits = size <= card_size() - sweep(folder, label.card);
     if (fits) {
         char path[PATH_MAX];
         if (getrandom(&label.token, sizeof label.token, 0) < 0)
@@ -103,6 +103,8 @@ bool card_has(const card_extent *extent) {
 verdict card_export_fd(card_extent *extent, int *fd) {
     if (!card_has(extent) || extent->imported)
         return card_violation("only the creator exports a handle");
+    if (extent->label->unshareable)
+        return CARD_FORBIDDEN;
     *fd = dup(extent->fd);
     return *fd < 0 ? CARD_FAULT : CARD_OK;
 }
@@ -174,6 +176,8 @@ verdict card_import_token(uint64_t token, int32_t importer, card_extent **extent
 verdict card_release(card_extent *extent) {
     if (!card_has(extent))
         return card_violation("a handle is released once");
+    if (--extent->references)
+        return CARD_OK;
     LIST_REMOVE(extent, link);
     munmap(extent->label, sizeof(card_label));
     close(extent->fd);

@@ -14,7 +14,8 @@ static _Thread_local hipStreamCaptureMode capture_mode;
 
 static hipError_t code(verdict result) {
     static const hipError_t codes[] = {hipSuccess,      hipErrorInvalidValue,   hipErrorOutOfMemory,
-                                       hipErrorUnknown, hipErrorNotInitialized, hipErrorUnknown};
+                                       hipErrorUnknown, hipErrorNotInitialized, hipErrorUnknown,
+                                       hipErrorUnknown};
     last_error = result ? codes[result] : last_error;
     return codes[result];
 }
@@ -54,7 +55,7 @@ hipError_t hipGetDevice(int *ordinal) {
 
 hipError_t hipSetDevice(int ordinal) {
     current = ordinal;
-    return code(start() ?: REQUIRE(card_at(ordinal) >= 0, CARD_OK));
+    return code(start() ?: card_make_context(ordinal));
 }
 
 hipError_t hipDeviceGetName(char *name, int capacity, hipDevice_t device) {
@@ -75,6 +76,22 @@ hipError_t hipThreadExchangeStreamCaptureMode(hipStreamCaptureMode *mode) {
     capture_mode = *mode;
     *mode = before;
     return hipSuccess;
+}
+
+hipError_t hipDeviceTotalMem(size_t *size, hipDevice_t device) {
+    *size = card_size();
+    return code(REQUIRE(card_at(device) >= 0, CARD_OK));
+}
+
+hipError_t hipDevicePrimaryCtxGetState(hipDevice_t device, unsigned *flags, int *active) {
+    *flags = 0;
+    *active = card_has_context(device);
+    return hipSuccess;
+}
+
+hipError_t hipStreamIsCapturing(hipStream_t stream, hipStreamCaptureStatus *status) {
+    *status = hipStreamCaptureStatusNone;
+    return code(REQUIRE(stream, CARD_OK));
 }
 
 hipError_t hipMemGetInfo(size_t *available, size_t *total) {
@@ -142,11 +159,17 @@ hipError_t hipMemUnmap(void *address, size_t size) {
     return code(CARD_CLEAN_UP(REQUIRE(size, card_unmap(address, size))));
 }
 
+static verdict set_access(void *address, size_t size, const hipMemAccessDesc *list, size_t count) {
+    verdict result = REQUIRE(count && size, CARD_OK);
+    for (const hipMemAccessDesc *each = list; each < list + count && !result; each++)
+        result = REQUIRE(each->location.type == hipMemLocationTypeDevice,
+                         card_protect(address, size, each->location.id, each->flags));
+    return result;
+}
+
 hipError_t hipMemSetAccess(void *address, size_t size, const hipMemAccessDesc *access,
                            size_t count) {
-    return code(
-        CARD_CALL(REQUIRE(count == 1 && access->location.type == hipMemLocationTypeDevice,
-                          card_protect(address, size, access->location.id, access->flags))));
+    return code(CARD_CALL(set_access(address, size, access, count)));
 }
 
 hipError_t hipStreamCreateWithFlags(hipStream_t *stream, unsigned flags) {
@@ -172,6 +195,14 @@ hipError_t hipMemcpyAsync(void *to, const void *from, size_t size, hipMemcpyKind
         REQUIRE(kind == hipMemcpyDefault, card_queue((card_stream *)stream, to, from, 0, size))));
 }
 
+hipError_t hipMemcpyBatchAsync(void **to, void **from, size_t *sizes, size_t count,
+                               hipMemcpyAttributes *attributes, size_t *starts,
+                               size_t attribute_count, size_t *failed, hipStream_t stream) {
+    return code(
+        CARD_CALL(REQUIRE(!attributes && !starts && !attribute_count && failed,
+                          card_queue_batch((card_stream *)stream, to, from, sizes, count))));
+}
+
 hipError_t hipHostMalloc(void **address, size_t size, unsigned flags) {
     (void)flags;
     return code(CARD_CALL(card_pin_new(size, address)));
@@ -182,7 +213,8 @@ hipError_t hipHostFree(void *address) {
 }
 
 hipError_t hipHostRegister(void *address, size_t size, unsigned flags) {
-    return code(CARD_CALL(card_pin(address, size, flags & hipHostRegisterReadOnly, true)));
+    (void)flags; /* as the runtime does with hipHostRegisterReadOnly */
+    return code(CARD_CALL(card_pin(address, size, false, true)));
 }
 
 hipError_t hipHostUnregister(void *address) {

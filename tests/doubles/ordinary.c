@@ -1,19 +1,11 @@
-/* Events, and the ordinary allocator with its handles for other processes. */
+/* The ordinary allocator, with its handles for other processes. */
 #include "card.h"
 
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #define READ_AND_WRITE 3
 #define ANYONE 1
-
-struct card_event {
-    card_stream *stream;
-    int queries_left;
-    uint64_t tasks; /* that it is behind */
-};
 
 typedef struct allocation {
     LIST_ENTRY(allocation) link;
@@ -23,43 +15,21 @@ typedef struct allocation {
 } allocation;
 
 static LIST_HEAD(, allocation) allocations;
-
-verdict card_event_create(card_event **event) {
-    if (!(*event = calloc(1, sizeof **event)))
-        abort();
-    card_objects++;
-    return CARD_OK;
-}
-
-verdict card_event_record(card_event *event, card_stream *stream) {
-    *event = (card_event){stream, 3, card_tasks_queued(stream)};
-    return CARD_OK;
-}
-
-verdict card_event_query(card_event *event, bool *happened) {
-    char path[PATH_MAX];
-    card_path(path, sizeof path, "stall");
-    if (event->queries_left && access(path, F_OK) != 0 &&
-        !card_step_towards(event->stream, event->tasks) && --event->queries_left == 0)
-        card_run(event->stream);
-    *happened = !event->queries_left;
-    return CARD_OK;
-}
-
-verdict card_event_interval(const card_event *start, const card_event *end, float *milliseconds) {
-    *milliseconds = (float)(1000 * (card_time_after(end->stream, end->tasks) -
-                                    card_time_after(start->stream, start->tasks)));
-    return REQUIRE(!end->queries_left && start->stream == end->stream, CARD_OK);
-}
-
-verdict card_event_destroy(card_event *event) {
-    free(event);
-    card_objects--;
-    return CARD_OK;
-}
+static bool has_peer[CARDS]; /* by ordinal: the other card reaches its allocations */
 
 bool card_reaches(int ordinal, int other) {
     return card_at(ordinal) != card_at(other) && !getenv("CARPOOL_DOUBLE_APART");
+}
+
+verdict card_allow_peer(int ordinal, int other) {
+    if (!card_reaches(ordinal, other))
+        return card_violation("peer access is enabled between cards that reach each other");
+    has_peer[other] = true;
+    const allocation *each = NULL;
+    LIST_FOREACH(each, &allocations, link)
+        if (each->extent->label->card == card_at(other))
+            card_protect(each->base, 0, ordinal, READ_AND_WRITE);
+    return CARD_OK;
 }
 
 static verdict map_whole(card_extent *extent, int ordinal, uint64_t asked, void **base) {
@@ -69,7 +39,12 @@ static verdict map_whole(card_extent *extent, int ordinal, uint64_t asked, void 
         abort();
     *fresh = (allocation){.base = *base, .asked = asked, .extent = extent};
     LIST_INSERT_HEAD(&allocations, fresh, link);
-    return card_protect(*base, size, ordinal, READ_AND_WRITE);
+    if (has_peer[ordinal])
+        card_protect(*base, size, !ordinal, READ_AND_WRITE);
+    verdict result = card_protect(*base, size, ordinal, READ_AND_WRITE);
+    if (result)
+        card_free(*base, extent->imported);
+    return result;
 }
 
 verdict card_allocate(int ordinal, uint64_t size, void **address) {
@@ -96,12 +71,16 @@ verdict card_free(void *address, bool imported) {
 }
 
 verdict card_find_allocation(const void *address, void **base, size_t *size) {
-    const allocation *found = find(address);
-    if (!found)
+    card_mapping found;
+    if (!card_find_mapping(address, &found))
         return CARD_FAULT;
-    *base = found->base;
-    *size = found->extent->label->size;
+    *base = found.address;
+    *size = found.size;
     return CARD_OK;
+}
+
+bool card_is_ordinary(const void *address) {
+    return find(address);
 }
 
 bool card_overruns(const void *address, uint64_t size) {
@@ -111,7 +90,9 @@ bool card_overruns(const void *address, uint64_t size) {
 
 verdict card_ipc_export(const void *base, char handle[64]) {
     const allocation *found = find(base);
-    if (!found || found->base != base || found->extent->imported)
+    if (!found) /* it may have been mapped by the program */
+        return CARD_FORBIDDEN;
+    if (found->base != base || found->extent->imported)
         return card_violation("a handle is made for the start of one's own allocation");
     card_label *label = found->extent->label;
     label->exported = true;

@@ -1,33 +1,21 @@
-/* Address ranges, and the work that is queued on them. */
+/* Streams, the work that is queued on them, and events. */
 #include "card.h"
 
+#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <time.h>
+#include <unistd.h>
 
-#define READABLE 1
-#define WRITABLE 2
 #define TIMES_KEPT 256
-
-typedef struct range {
-    LIST_ENTRY(range) link;
-    char *address; /* as the device sees it */
-    uint64_t size;
-    char *bytes;               /* where the simulation has them; NULL if nothing is mapped */
-    const card_extent *extent; /* only compared */
-    int card;                  /* -1 for pinned host memory */
-    bool is_new;               /* pinned memory that the driver allocated */
-    int guest;                 /* the card that it is accessible to */
-    unsigned access;
-    unsigned pending; /* pieces of work */
-} range;
+#define STEPS_BETWEEN_YIELDS 64
 
 typedef struct work {
     STAILQ_ENTRY(work) link;
-    range *to_range, *from_range; /* NULL for ordinary memory */
+    uint64_t serial;
     char *to;
     const char *from;
+    int to_place, from_place; /* see card_place_of() */
     int value;
     uint64_t size;
     card_task *step; /* if it is a task */
@@ -42,149 +30,14 @@ struct card_stream {
     double seconds, seconds_after[TIMES_KEPT]; /* that its tasks have run for */
 };
 
-static LIST_HEAD(, range) ranges;
+struct card_event {
+    card_stream *stream; /* NULL stands for every stream */
+    int queries_left;
+    uint64_t serial, tasks; /* that it is behind */
+};
+
 static LIST_HEAD(, card_stream) streams;
-
-static range *find(const void *address) {
-    range *each = LIST_FIRST(&ranges);
-    while (each && (uintptr_t)address - (uintptr_t)each->address >= each->size &&
-           (each->card >= 0 || (uintptr_t)address - (uintptr_t)each->bytes >= each->size))
-        each = LIST_NEXT(each, link);
-    return each;
-}
-
-static range *find_whole(const void *address, uint64_t size) {
-    range *found = find(address);
-    return found && found->card >= 0 && found->address == address && (!size || size == found->size)
-               ? found
-               : NULL;
-}
-
-static void *map_nothing(uint64_t size) {
-    void *address = mmap(NULL, size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (address == MAP_FAILED)
-        abort();
-    return address;
-}
-
-static void add(range value) {
-    range *fresh = malloc(sizeof *fresh);
-    if (!fresh)
-        abort();
-    *fresh = value;
-    LIST_INSERT_HEAD(&ranges, fresh, link);
-    card_objects++;
-}
-
-static verdict drop(range *range) {
-    LIST_REMOVE(range, link);
-    free(range);
-    card_objects--;
-    return CARD_OK;
-}
-
-verdict card_reserve(uint64_t size, void **address) {
-    if (!size || size % CARD_PAGE)
-        return card_violation("a reservation is whole pages");
-    *address = map_nothing(size);
-    add((range){.address = *address, .size = size});
-    return CARD_OK;
-}
-
-verdict card_unreserve(void *address, uint64_t size) {
-    range *found = find_whole(address, size);
-    if (!found || found->bytes)
-        return card_violation("a reservation is freed whole, once it is unmapped");
-    munmap(address, found->size);
-    return drop(found);
-}
-
-verdict card_map(void *address, uint64_t size, const card_extent *extent, unsigned access) {
-    range *found = find_whole(address, size);
-    if (!found || found->bytes || !card_has(extent) || size != extent->label->size)
-        return card_violation("a whole handle is mapped at a free reservation");
-    found->bytes = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, extent->fd, CARD_PAGE);
-    if (found->bytes == MAP_FAILED || madvise(found->bytes, size, MADV_DONTFORK))
-        abort();
-    found->extent = extent;
-    found->card = found->guest = extent->label->card;
-    found->access = access;
-    return CARD_OK;
-}
-
-bool card_is_mapped(const card_extent *extent) {
-    const range *each = LIST_FIRST(&ranges);
-    while (each && each->extent != extent)
-        each = LIST_NEXT(each, link);
-    return each;
-}
-
-verdict card_protect(void *address, uint64_t size, int ordinal, unsigned access) {
-    range *found = find_whole(address, size);
-    if (!found || !found->bytes || found->pending ||
-        (found->card != card_at(ordinal) && getenv("CARPOOL_DOUBLE_APART")))
-        return card_violation("access is set on a whole, idle mapping, for a card that reaches it");
-    found->guest = card_at(ordinal);
-    found->access = access;
-    return CARD_OK;
-}
-
-verdict card_unmap(void *address, uint64_t size) {
-    range *found = find_whole(address, size);
-    if (!found || !found->bytes || found->pending)
-        return card_violation("a mapping is unmapped whole, once the work on it has ended");
-    munmap(found->bytes, found->size);
-    found->bytes = NULL;
-    found->extent = NULL;
-    return CARD_OK;
-}
-
-int card_place_of(const void *address) {
-    const range *found = find(address);
-    return found ? found->card >= 0 : -1;
-}
-
-verdict card_pin(void *address, uint64_t size, bool read_only, bool own_address) {
-    if (find(address) || find((char *)address + size - 1) || (uintptr_t)address % 4096)
-        return card_violation("pages of the host are pinned once");
-    if (!read_only && madvise(address, size, MADV_POPULATE_WRITE))
-        return card_violation("memory that is pinned for writing is writable");
-    card_pinnings++;
-    add((range){.address = own_address ? map_nothing(size) : address,
-                .size = size,
-                .bytes = address,
-                .card = -1,
-                .access = read_only ? READABLE : READABLE | WRITABLE});
-    return CARD_OK;
-}
-
-verdict card_pin_new(uint64_t size, void **address) {
-    *address = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (*address == MAP_FAILED)
-        return CARD_NO_MEMORY;
-    memset(*address, CARD_RUBBISH, size);
-    verdict result = card_pin(*address, size, false, false);
-    LIST_FIRST(&ranges)->is_new = true;
-    return result;
-}
-
-verdict card_locate(void *address, void **device_address) {
-    const range *found = find(address);
-    if (!found || found->card >= 0)
-        return card_violation("only pinned memory has a device address");
-    *device_address = found->address + ((char *)address - found->bytes);
-    return CARD_OK;
-}
-
-verdict card_unpin(void *address, bool is_new) {
-    range *found = find(address);
-    if (!found || found->card >= 0 || found->bytes != address || found->is_new != is_new ||
-        found->pending || msync(address, found->size, MS_ASYNC))
-        return card_violation("memory is unpinned as it was pinned, idle and still mapped");
-    if (is_new || found->address != found->bytes)
-        munmap(found->address, found->size);
-    return drop(found);
-}
+static uint64_t last_serial;
 
 verdict card_stream_create(int ordinal, card_stream **stream) {
     *stream = calloc(1, sizeof **stream);
@@ -194,10 +47,6 @@ verdict card_stream_create(int ordinal, card_stream **stream) {
     STAILQ_INIT(&(*stream)->queue);
     LIST_INSERT_HEAD(&streams, *stream, link);
     return CARD_OK;
-}
-
-static char mask_of(const range *range) {
-    return (char)(range && range->card >= 0 ? CARD_RUBBISH : 0);
 }
 
 __attribute__((no_sanitize("address", "thread", "undefined"))) static void
@@ -218,9 +67,14 @@ static double now(void) {
     return (double)time.tv_sec + (double)time.tv_nsec / 1e9;
 }
 
+static bool crosses_slow_bus(const work *copy, bool up) {
+    return copy->from && (copy->to_place > 0) == up && (copy->from_place > 0) != up &&
+           getenv("CARPOOL_DOUBLE_SLOW_BUS");
+}
+
 static void run_first(card_stream *stream) {
     work *first = STAILQ_FIRST(&stream->queue);
-    char mask = (char)(mask_of(first->to_range) ^ mask_of(first->from_range));
+    char mask = (char)((first->to_place > 0) != (first->from_place > 0) ? CARD_RUBBISH : 0);
     if (first->step) {
         double began = now();
         bool more = first->step(stream, first->context);
@@ -233,12 +87,29 @@ static void run_first(card_stream *stream) {
     } else {
         memset(first->to, first->value ^ mask, first->size);
     }
-    if (first->to_range)
-        first->to_range->pending--;
-    if (first->from_range)
-        first->from_range->pending--;
+    if (crosses_slow_bus(first, false)) {
+        usleep((useconds_t)(first->size * 10000 / MIB));
+        card_note("copies", "ae", "down");
+    }
     STAILQ_REMOVE_HEAD(&stream->queue, link);
     free(first);
+}
+
+/* A stream that has work up to `serial`: `stream`, or if that is NULL any of the card, or of all if
+ * that is -1. The choice follows `round`, so that the kernels of two streams take turns. */
+static card_stream *find_work(const card_stream *stream, int card, uint64_t serial,
+                              unsigned round) {
+    card_stream *each = NULL, *found[2] = {NULL, NULL};
+    unsigned count = 0;
+    LIST_FOREACH(each, &streams, link) {
+        const work *first = STAILQ_FIRST(&each->queue);
+        if (!first || first->serial > serial ||
+            (stream ? each != stream : card >= 0 && each->card != card))
+            continue;
+        found[0] = found[0] ? found[0] : each;
+        found[1] = count++ == round % 2 ? each : found[1];
+    }
+    return found[1] ? found[1] : found[0];
 }
 
 static verdict run_stream(card_stream *stream) {
@@ -247,35 +118,31 @@ static verdict run_stream(card_stream *stream) {
     return CARD_OK;
 }
 
-void card_queue_task(card_stream *stream, card_task *step, void *context) {
-    work *fresh = malloc(sizeof *fresh);
-    if (!fresh)
-        abort();
-    *fresh = (work){.step = step, .context = context};
-    STAILQ_INSERT_TAIL(&stream->queue, fresh, link);
-    stream->tasks_queued++;
+/* Other threads get their calls in between the steps, since a kernel may wait for them. A device
+ * that has failed runs nothing more, so a wait that fails has ended the work too. */
+static verdict wait_for(const card_stream *stream, int card, uint64_t serial) {
+    verdict result = card_begin(false);
+    if (result)
+        return result;
+    serial = MIN(serial, last_serial);
+    card_stream *next = NULL;
+    for (unsigned round = 1; (next = find_work(stream, card, serial, round)); round++) {
+        run_first(next);
+        if (round % STEPS_BETWEEN_YIELDS == 0) {
+            card_end(CARD_OK);
+            sched_yield();
+            card_begin(false);
+            card_entries--;
+        }
+    }
+    card_end(CARD_OK);
+    card_entries--;
+    return CARD_CALL(CARD_OK);
 }
 
-static bool exists(const card_stream *stream) {
-    const card_stream *each = LIST_FIRST(&streams);
-    while (each && each != stream)
-        each = LIST_NEXT(each, link);
-    return each;
-}
-
-uint64_t card_tasks_queued(const card_stream *stream) {
-    return exists(stream) ? stream->tasks_queued : 0;
-}
-
-bool card_step_towards(card_stream *stream, uint64_t tasks) {
-    bool pending = exists(stream) && stream->tasks_ended < MIN(tasks, stream->tasks_queued);
-    if (pending)
-        run_first(stream);
-    return pending;
-}
-
-double card_time_after(const card_stream *stream, uint64_t tasks) {
-    return exists(stream) ? stream->seconds_after[tasks % TIMES_KEPT] : 0;
+verdict card_wait(card_stream *stream, int ordinal) {
+    card_waits += stream != NULL;
+    return wait_for(stream, card_at(ordinal), UINT64_MAX);
 }
 
 verdict card_stream_destroy(card_stream *stream) {
@@ -285,67 +152,147 @@ verdict card_stream_destroy(card_stream *stream) {
     return CARD_OK;
 }
 
-static verdict run_card(int ordinal) {
-    card_stream *each = NULL;
-    LIST_FOREACH(each, &streams, link)
-        if (each->card == card_at(ordinal))
-            run_stream(each);
-    return CARD_OK;
-}
-
-/* Gives NULL if the stream's card may not use it so. */
-static char *resolve(const card_stream *stream, const void *address, uint64_t size, unsigned access,
-                     range **found) {
-    const range *range = *found = find(address);
-    if (!range)
-        return (char *)address;
-    uint64_t offset = (uintptr_t)address - (uintptr_t)range->address;
-    offset = offset < range->size ? offset : (uintptr_t)address - (uintptr_t)range->bytes;
-    bool reachable = range->bytes && (range->card < 0 || range->guest == stream->card);
-    return reachable && (range->access & access) && range_fits(offset, size, range->size)
-               ? range->bytes + offset
-               : NULL;
-}
-
-verdict card_queue(card_stream *stream, void *to, const void *from, int value, uint64_t size) {
-    work job = {.value = value, .size = size};
-    job.to = resolve(stream, to, size, WRITABLE, &job.to_range);
-    job.from = from ? resolve(stream, from, size, READABLE, &job.from_range) : NULL;
-    if (!job.to || (from ? !job.from : !job.to_range))
-        return card_violation("work touches only what is mapped for its card, with that access");
+static void append(card_stream *stream, work value) {
     work *fresh = malloc(sizeof *fresh);
     if (!fresh)
         abort();
-    *fresh = job;
-    if (job.to_range)
-        job.to_range->pending++;
-    if (job.from_range)
-        job.from_range->pending++;
+    *fresh = value;
+    fresh->serial = ++last_serial;
     STAILQ_INSERT_TAIL(&stream->queue, fresh, link);
-    return !job.to_range || (from && !job.from_range) ? run_stream(stream) : CARD_OK;
 }
 
-/* A device that has failed runs nothing more, so a wait that fails has ended the work too. */
-verdict card_wait(card_stream *stream, int ordinal) {
-    card_waits += stream != NULL;
-    return CARD_CLEAN_UP(stream ? run_stream(stream) : run_card(ordinal)) ?: CARD_CALL(CARD_OK);
+void card_queue_task(card_stream *stream, card_task *step, void *context) {
+    append(stream, (work){.step = step, .context = context});
+    stream->tasks_queued++;
 }
 
-void card_run(card_stream *stream) {
-    card_stream *each = NULL;
-    LIST_FOREACH(each, &streams, link)
-        while ((!stream || each == stream) && !STAILQ_EMPTY(&each->queue) &&
-               !STAILQ_FIRST(&each->queue)->step)
-            run_first(each); // NOLINT(clang-analyzer-unix.Malloc): it has left the queue
+verdict card_queue(card_stream *stream, void *to, const void *from, int value, uint64_t size) {
+    work job = {.to = card_resolve(stream->card, to, size, true),
+                .from = from ? card_resolve(stream->card, from, size, false) : NULL,
+                .to_place = card_place_of(to),
+                .from_place = from ? card_place_of(from) : 0,
+                .value = value,
+                .size = size};
+    if (!job.to || (from ? !job.from : job.to_place < 0))
+        return card_violation("work touches only what is mapped for its card, with that access");
+    card_copies += from != NULL;
+    if (crosses_slow_bus(&job, true))
+        card_note("copies", "ae", "up");
+    append(stream, job);
+    return job.to_place < 0 || job.from_place < 0 ? run_stream(stream) : CARD_OK;
+}
+
+/* They have no order, so the last goes first. */
+verdict card_queue_batch(card_stream *stream, void **to, void **from, const size_t *sizes,
+                         size_t count) {
+    verdict result = REQUIRE(count, CARD_OK);
+    for (card_copies -= (int)count - 1; !result && count--;)
+        result = card_queue(stream, to[count], from[count], 0, sizes[count]);
+    return result;
 }
 
 char *card_reach(card_stream *stream, const void *address, uint64_t size, bool write) {
-    range *found = NULL;
-    char *bytes = resolve(stream, address, size, write ? WRITABLE : READABLE, &found);
-    return found ? bytes : NULL;
+    return card_place_of(address) < 0 ? NULL : card_resolve(stream->card, address, size, write);
 }
 
-char *card_touch(card_stream *stream, const void *address, uint64_t size, bool write) {
-    run_stream(stream);
-    return card_reach(stream, address, size, write);
+static bool overlap(const char *a, uint64_t a_size, const char *b, uint64_t b_size) {
+    return a && a < b + b_size && b < a + a_size;
+}
+
+bool card_is_in_use(const char *bytes, uint64_t size) {
+    const card_stream *stream = NULL;
+    const work *each = NULL;
+    LIST_FOREACH(stream, &streams, link)
+        STAILQ_FOREACH(each, &stream->queue, link)
+            if (overlap(each->to, each->size, bytes, size) ||
+                overlap(each->from, each->size, bytes, size))
+                return true;
+    return false;
+}
+
+static bool exists(const card_stream *stream) {
+    const card_stream *each = LIST_FIRST(&streams);
+    while (each && each != stream)
+        each = LIST_NEXT(each, link);
+    return each;
+}
+
+bool card_has_kernels(int ordinal) {
+    const card_stream *each = LIST_FIRST(&streams);
+    while (each && (each->card != card_at(ordinal) || each->tasks_ended == each->tasks_queued))
+        each = LIST_NEXT(each, link);
+    return each;
+}
+
+verdict card_event_create(card_event **event) {
+    if (!(*event = calloc(1, sizeof **event)))
+        abort();
+    card_objects++;
+    return CARD_OK;
+}
+
+verdict card_event_record(card_event *event, card_stream *stream) {
+    *event = (card_event){stream, 3, last_serial, exists(stream) ? stream->tasks_queued : 0};
+    return CARD_OK;
+}
+
+static bool is_behind_task(const card_event *event) {
+    return exists(event->stream) &&
+           event->stream->tasks_ended < MIN(event->tasks, event->stream->tasks_queued);
+}
+
+verdict card_event_query(card_event *event, bool *happened) {
+    bool moves = event->queries_left && !card_has_file("stall");
+    if (moves && is_behind_task(event)) {
+        run_first(event->stream);
+    } else if (moves && --event->queries_left == 0) {
+        for (card_stream *next; (next = find_work(event->stream, -1, event->serial, 0));)
+            run_first(next);
+    }
+    *happened = !event->queries_left;
+    return CARD_OK;
+}
+
+verdict card_event_wait(card_event *event) {
+    card_waits++;
+    verdict result = wait_for(event->stream, -1, event->serial);
+    event->queries_left = 0;
+    return result;
+}
+
+static bool step_towards(card_stream *waiting, void *context) {
+    (void)waiting;
+    const card_event *event = context;
+    card_stream *next = find_work(event->stream, -1, event->serial, 0);
+    if (next)
+        run_first(next);
+    else
+        free(context);
+    return next;
+}
+
+verdict card_event_follow(const card_event *event, card_stream *stream) {
+    if (event->stream == stream || !find_work(event->stream, -1, event->serial, 0))
+        return CARD_OK;
+    card_event *copy = malloc(sizeof *copy);
+    if (!copy)
+        abort();
+    *copy = *event;
+    card_queue_task(stream, step_towards, copy);
+    return CARD_OK;
+}
+
+static double time_of(const card_event *event) {
+    return exists(event->stream) ? event->stream->seconds_after[event->tasks % TIMES_KEPT] : 0;
+}
+
+verdict card_event_interval(const card_event *start, const card_event *end, float *milliseconds) {
+    *milliseconds = (float)(1000 * (time_of(end) - time_of(start)));
+    return REQUIRE(!end->queries_left && start->stream == end->stream, CARD_OK);
+}
+
+verdict card_event_destroy(card_event *event) {
+    free(event);
+    card_objects--;
+    return CARD_OK;
 }

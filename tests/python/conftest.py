@@ -35,6 +35,7 @@ def pytest_addoption(parser):
     parser.addoption("--kind", choices=KINDS, help="run the device tests on this kind alone")
     parser.addoption("--real", action="store_true", help="use the machine's drivers, not doubles")
     parser.addoption("--doubles", type=Path, default=ROOT / "build" / "gcc" / "doubles")
+    parser.addoption("--cuda-vllm", type=Path, default=ROOT / "build" / "vllm", help="its folder")
     parser.addoption("--soak", type=float, default=9, help="seconds that the soak lasts")
     parser.addoption("--all-work", action="store_true", help="all of bench/workloads, not a part")
 
@@ -157,10 +158,13 @@ def device(request, daemon, folder, monkeypatch):
 
 
 @pytest.fixture
-def place(device):
-    """PyTorch's name for the device."""
+def place(request, device, monkeypatch):
+    """PyTorch's name for the device. On a double, children get the stand-in for CUDA's runtime."""
+    monkeypatch.setenv("USE_HUB_KERNELS", "0")  # on a GPU, transformers would fetch some
     if device.is_double:
-        pytest.skip("needs an NVIDIA GPU; see scripts/gpu-check")
+        runtime = request.getfixturevalue("doubles") / "runtime" / "libcudart.so.13"
+        monkeypatch.setenv("LD_PRELOAD", str(runtime))
+        monkeypatch.setenv("CARPOOL_DOUBLE_ORDINALS", "1")
     return str(device) if device.is_card else "cpu"
 
 

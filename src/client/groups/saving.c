@@ -92,8 +92,8 @@ int saved_write(backing *backing, copy_queue *queue, double timeout) {
 
 /* What is to be read-only must be whole first. The rest is copied while the next backing is mapped.
  */
-static int restore_from_host(backing *backing, extent_handle extent, carpool_access access,
-                             copy_queue *queue) {
+static int restore_in_queue(backing *backing, extent_handle extent, carpool_access access,
+                            copy_queue *queue) {
     const device *device = backing->reservation->device;
     const void *from = backing->saved.copy ? backing->saved.copy->address : backing->saved.pinned;
     uint64_t size = hold_extent_size(backing->hold);
@@ -112,8 +112,10 @@ static int restore_from_host(backing *backing, extent_handle extent, carpool_acc
 
 static int restore(backing *backing, extent_handle extent, carpool_access access,
                    copy_queue *queue) {
-    if (backing->saved.copy || backing->saved.pinned)
-        return restore_from_host(backing, extent, access, queue);
+    bool is_zeroed_later =
+        queue && !backing_is_saved(backing) && !device_on_host(backing->reservation->device);
+    if (backing->saved.copy || backing->saved.pinned || is_zeroed_later)
+        return restore_in_queue(backing, extent, access, queue);
     filler from_file = {spill_read_piece, NULL, &backing->saved.fd};
     int status =
         backing_map_new(backing, extent, access, backing_is_saved(backing) ? &from_file : NULL);

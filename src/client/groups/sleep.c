@@ -1,104 +1,22 @@
 /* Putting a group to sleep. Everything is saved before anything is unmapped, so a failure leaves
- * the group as it was. */
+ * the group as it was. On the daemon's order, though, each member goes as soon as its copy has
+ * landed, so that the rival wakes meanwhile. Only the driver can fail by then, which leaves a part
+ * asleep. */
 #include "client/groups/sleep.h"
 
 #include "base/error.h"
-#include "base/file.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "client/groups/saving.h"
 #include "client/memory/changes.h"
 #include "client/memory/exposure.h"
 #include "client/memory/spare.h"
+#include "device/captures.h"
 
 #include <stdlib.h>
-#include <string.h>
 
-int tags_check(const char *const *tags) {
-    int status = 0;
-    for (; tags && *tags && status == 0; tags++)
-        status = name_check("a tag", *tags, TAG_CAPACITY);
-    return status;
-}
-
-bool tags_include(const char *const *tags, const reservation *memory) {
-    for (const char *const *tag = tags; tag && *tag; tag++)
-        if (strcmp(*tag, memory->tag) == 0)
-            return true;
-    return !tags;
-}
-
-int select_members(const carpool_group *group, const char *const *tags, bool asleep,
-                   selection *chosen) {
-    size_t count = 1;
-    reservation *memory = NULL;
-    LIST_FOREACH(memory, &group->members, member_link)
-        EACH_BACKING(each, memory)
-            count++;
-    *chosen = (selection){.members = calloc(count, sizeof(reservation *)),
-                          .backings = calloc(count, sizeof(backing *))};
-    if (!chosen->members || !chosen->backings)
-        return fail_no_memory();
-    LIST_FOREACH(memory, &group->members, member_link) {
-        if (memory->asleep != asleep || !tags_include(tags, memory))
-            continue;
-        chosen->members[chosen->member_count++] = memory;
-        chosen->size += memory->size;
-        EACH_BACKING(each, memory)
-            chosen->backings[chosen->backing_count++] = each;
-    }
-    return 0;
-}
-
-void selection_clear(selection *chosen) {
-    free(chosen->members);
-    free(chosen->backings);
-}
-
-int selection_encode(const selection *chosen, fd_list *fds) {
-    if (!chosen->backing_count)
-        return 0;
-    uint64_t *ids = calloc(chosen->backing_count, sizeof *ids);
-    if (!ids)
-        return fail_no_memory();
-    for (size_t i = 0; i < chosen->backing_count; i++)
-        ids[i] = chosen->backings[i]->hold->id;
-    int fd = blob_create(ids, chosen->backing_count * sizeof *ids);
-    free(ids);
-    fd_list_add(fds, fd);
-    return MIN(fd, 0);
-}
-
-/* It starts no daemon: the next connection declares what is asleep anyway. */
-static bool declare_asleep(const carpool_group *group) {
-    call call = {.request.operation = DAEMON_SLEEP, .returns = true};
-    selection all;
-    int status = select_members(group, NULL, true, &all);
-    if (status == 0)
-        status = selection_encode(&all, &call.request_fds);
-    if (status == 0 && all.backing_count)
-        status = session_call(&call, 1);
-    selection_clear(&all);
-    fd_list_close(&call.request_fds);
-    return status == 0 || status == -ETIMEDOUT; /* a daemon that is late still gets it */
-}
-
-/* It lists all that is asleep, so a message that is lost is made up for by the next. */
-void selection_declare_asleep(const carpool_group *group, const selection *chosen) {
-    tables_lock();
-    for (size_t i = 0; i < chosen->backing_count; i++) {
-        INVARIANT(chosen->members[0]->group == group && chosen->backings[i]->reservation->asleep);
-        chosen->backings[i]->hold->asleep = true;
-    }
-    tables_unlock();
-    saved_error error;
-    error_save(&error);
-    wait_defer_interrupts(true);
-    if (!declare_asleep(group))
-        declare_asleep(group);
-    wait_defer_interrupts(false);
-    error_restore(&error);
-}
+#define PARTS_OF_A_SWAP 32
+#define POLL_INTERVAL (100 * MICROSECOND)
 
 /* From here on, nothing new can pin them. */
 static int begin_sleep(const selection *chosen) {
@@ -129,40 +47,99 @@ static bool is_discarded(const reservation *memory, const char *const *discard) 
            (memory->on_sleep == CARPOOL_DISCARD || (discard && tags_include(discard, memory)));
 }
 
-/* Adds to `once` the time spent on contents that will not be saved again. */
-static int save_all(const selection *chosen, const char *const *discard, double timeout,
-                    instant *once) {
-    bool *written = calloc(chosen->backing_count + 1, sizeof *written);
-    if (!written)
-        return fail_no_memory();
-    copy_queue queue = {0};
-    int status = 0;
-    for (size_t i = 0; i < chosen->backing_count && status == 0; i++) {
-        backing *each = chosen->backings[i];
-        written[i] = !backing_is_saved(each) && !is_discarded(each->reservation, discard);
-        instant began = clock_now();
-        status = written[i] ? saved_write(each, &queue, timeout) : 0;
-        if (written[i] && each->reservation->on_sleep == CARPOOL_CONSTANT) {
-            status = reach_finish(&queue, status);
-            *once += clock_now() - began;
+typedef struct sleeping {
+    carpool_group *group;
+    const selection *chosen;
+    const carpool_sleep_options *options;
+    double timeout;
+    bool is_gradual;
+    copy_queue queue;
+    struct copying {
+        bool is_written;
+        void *event; /* behind its copy, if that is in the queue and the sleep is gradual */
+    } * copies;      /* for each backing */
+    instant once;    /* the time spent on contents that will not be saved again */
+} sleeping;
+
+/* The host's room comes soon or not at all, so that wait is bounded. */
+static int save(sleeping *job, backing *each, struct copying *copy) {
+    const reservation *memory = each->reservation;
+    copy->is_written =
+        !backing_is_saved(each) && !memory->unused && !is_discarded(memory, job->options->discard);
+    instant began = clock_now();
+    int status = copy->is_written ? saved_write(each, &job->queue, MAX(job->timeout, 0)) : 0;
+    if (copy->is_written && memory->on_sleep == CARPOOL_CONSTANT) {
+        status = reach_finish(&job->queue, status);
+        job->once += clock_now() - began;
+    }
+    if (status == 0 && job->is_gradual && copy->is_written && job->queue.card == memory->device)
+        status = reach_mark(&job->queue, &copy->event);
+    return status == 0 && hold_sleeps_on_host(each->hold) ? changes_save(each) : status;
+}
+
+static int await_copy(const backing *backing, void *event) {
+    int status = !event;
+    while (!status && !(status = reach_event_query(backing->reservation->device, event)))
+        wait_for_fd(-1, 0, clock_now() + POLL_INTERVAL);
+    return MIN(status, 0);
+}
+
+/* Unmaps the members in order, and counts them. The last part is left for the caller to declare. */
+static int leave_gradually(const sleeping *job, size_t *left) {
+    const selection *chosen = job->chosen;
+    size_t declared = 0;
+    for (uint64_t size = 0; *left < chosen->backing_count; ++*left) {
+        backing *next = chosen->backings[*left];
+        void *event = job->copies[*left].event;
+        if (event && size && size >= chosen->size / PARTS_OF_A_SWAP) {
+            selection part = selection_slice(chosen, declared, *left);
+            selection_declare_part(&part);
+            declared = *left;
+            size = 0;
         }
-        if (status == 0 && hold_sleeps_on_host(each->hold))
-            status = changes_save(each);
+        int status = await_copy(next, event);
+        if (status < 0)
+            return status;
+        backing_unmap(next);
+        size += next->reservation->size;
     }
-    status = reach_finish(&queue, status);
-    for (size_t i = 0; i < chosen->backing_count && status < 0; i++) {
-        if (written[i])
-            backing_drop_saved(chosen->backings[i]);
-        changes_drop(chosen->backings[i]);
+    return 0;
+}
+
+/* Gives how many of the backings have been unmapped: after a success, all. */
+static int save_and_unmap(sleeping *job, size_t *left) {
+    const selection *chosen = job->chosen;
+    size_t count = chosen->backing_count;
+    if (!(job->copies = calloc(count + 1, sizeof *job->copies)))
+        return fail_no_memory();
+    int status = 0;
+    for (size_t i = 0; i < count && status == 0; i++)
+        status = save(job, chosen->backings[i], &job->copies[i]);
+    if (status == 0 && job->is_gradual && job->queue.card)
+        status = leave_gradually(job, left);
+    status = reach_finish(&job->queue, status);
+    for (size_t i = 0; i < count; i++) {
+        backing *each = chosen->backings[i];
+        if (job->copies[i].event)
+            reach_event_destroy(each->reservation->device, job->copies[i].event);
+        if (i >= *left && status == 0) {
+            backing_unmap(each);
+        } else if (i >= *left) {
+            if (job->copies[i].is_written)
+                backing_drop_saved(each);
+            changes_drop(each);
+        }
     }
-    free(written);
+    *left = status == 0 ? count : *left;
+    free(job->copies);
     return status;
 }
 
 static void discard_all(carpool_group *group, const carpool_sleep_options *options) {
     reservation *each = NULL;
     LIST_FOREACH(each, &group->members, member_link) {
-        if (tags_include(options->tags, each) && is_discarded(each, options->discard)) {
+        if (each->asleep && tags_include(options->tags, each) &&
+            is_discarded(each, options->discard)) {
             EACH_BACKING(part, each)
                 backing_drop_saved(part);
             each->lost = true;
@@ -173,37 +150,42 @@ static void discard_all(carpool_group *group, const carpool_sleep_options *optio
     }
 }
 
-static int sleep_selection(carpool_group *group, const selection *chosen,
-                           const carpool_sleep_options *options, double timeout) {
-    instant began = clock_now(), once = 0;
+static void stay_awake(selection staying) {
+    for (size_t i = 0; i < staying.member_count; i++)
+        reservation_set_asleep(staying.members[i], false);
+    pins_resume(staying.members, staying.member_count);
+}
+
+static int sleep_selection(sleeping *job) {
+    const selection *chosen = job->chosen;
+    instant began = clock_now();
+    size_t left = 0;
     int status = begin_sleep(chosen);
     if (status < 0)
         return status;
-    status = pins_suspend(chosen->members, chosen->member_count, timeout);
+    status = pins_suspend(chosen->members, chosen->member_count, job->timeout);
     if (status == 0)
         status = drain_all(chosen);
-    if (status == 0) /* the host's room comes soon or not at all, so that wait is bounded */
-        status = save_all(chosen, options->discard, MAX(timeout, 0), &once);
-    if (status < 0) {
-        for (size_t i = 0; i < chosen->member_count; i++)
-            reservation_set_asleep(chosen->members[i], false);
-        pins_resume(chosen->members, chosen->member_count);
+    if (status == 0)
+        status = save_and_unmap(job, &left);
+    if (status < 0)
+        stay_awake(selection_slice(chosen, left, chosen->member_count));
+    if (status < 0 && !left)
         return status;
-    }
-    for (size_t i = 0; i < chosen->backing_count; i++)
-        backing_unmap(chosen->backings[i]);
-    discard_all(group, options);
-    selection_declare_asleep(group, chosen);
-    if (chosen->member_count) {
-        note_cost(group->sleeps_took, clock_now() - began - once);
+    selection gone = selection_slice(chosen, 0, left);
+    discard_all(job->group, job->options);
+    selection_declare_asleep(job->group, &gone);
+    if (status == 0 && left) {
+        note_cost(job->group->sleeps_took, clock_now() - began - job->once);
         LOG(INFO, MEMORY, "%s of the group \"%s\" went to sleep in %.1f ms",
-            size_format(chosen->size).text, group_name(group),
+            size_format(chosen->size).text, group_name(job->group),
             IN_MILLISECONDS(clock_now() - began));
     }
-    return 0;
+    return status;
 }
 
-int carpool_group_sleep(carpool_group *group, double timeout, const carpool_sleep_options *given) {
+static int put_to_sleep(carpool_group *group, double timeout, const carpool_sleep_options *given,
+                        bool is_gradual) {
     carpool_sleep_options options;
     selection chosen = {0};
     group = group_or_default(group);
@@ -220,12 +202,33 @@ int carpool_group_sleep(carpool_group *group, double timeout, const carpool_slee
                  ? fail(EBUSY, "it is in a turn")
                  : select_members(group, options.tags, false, &chosen);
     if (status == 0)
-        status = sleep_selection(group, &chosen, &options, timeout);
+        status = sleep_selection(
+            &(sleeping){group, &chosen, &options, timeout, .is_gradual = is_gradual});
     selection_clear(&chosen);
     group_unlock(group);
     if (status == 0)
         spare_release(group, NEVER);
     return status < 0 ? group_fail(group, status, "put", " to sleep") : 0;
+}
+
+int carpool_group_sleep(carpool_group *group, double timeout,
+                        const carpool_sleep_options *options) {
+    return put_to_sleep(group, timeout, options, false);
+}
+
+int group_make_way(carpool_group *group) {
+    return put_to_sleep(group, CARPOOL_FOREVER, NULL, true);
+}
+
+bool group_is_captured(carpool_group *group) {
+    bool any = false;
+    if (group_lock(group, NEVER) < 0)
+        return false;
+    for (const reservation *each = LIST_FIRST(&group->members), *last = NULL; each && !any;
+         last = each, each = LIST_NEXT(each, member_link))
+        any = (!last || last->device != each->device) && captures_involve(each->device);
+    group_unlock(group);
+    return any;
 }
 
 int group_check_movable(carpool_group *group) {

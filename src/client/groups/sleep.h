@@ -19,12 +19,22 @@ int select_members(const carpool_group *group, const char *const *tags, bool asl
                    selection *chosen);
 void selection_clear(selection *chosen);
 
+/* A view of a part, which is not to be cleared. */
+selection selection_slice(const selection *chosen, size_t start, size_t end);
+
 /* Adds a blob of the holds' ids, if there are any. */
 int selection_encode(const selection *chosen, fd_list *fds);
 
 /* Marks the holds of unmapped backings as asleep, and tells the daemon. Keeps the thread's message.
  */
 void selection_declare_asleep(const carpool_group *group, const selection *chosen);
+/* The same for those that go first in a gradual sleep. The declaration at its end makes up for any
+ * that is lost. */
+void selection_declare_part(const selection *part);
+
+/* A sleep on the daemon's order, and whether that would have to wait for a graph's capture. */
+int group_make_way(carpool_group *group);
+bool group_is_captured(carpool_group *group);
 
 /* Fails as a sleep would because the memory is in use. */
 int group_check_movable(carpool_group *group);

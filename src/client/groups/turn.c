@@ -99,7 +99,11 @@ static int wake_on_order(carpool_group *group) {
 static int sleep_on_order(carpool_group *group) {
     bool incomplete = atomic_load_explicit(&group->arrivals, memory_order_acquire);
     LOG(INFO, MEMORY, "the daemon has asked the group \"%s\" to sleep", group_name(group));
-    int status = carpool_group_sleep(group, CARPOOL_FOREVER, NULL);
+    if (group_is_captured(group)) {
+        wait_for_fd(-1, 0, clock_now() + 10 * MILLISECOND);
+        return fail(EAGAIN, "is capturing a graph");
+    }
+    int status = group_make_way(group);
     if (status < 0)
         LOG(WARNING, MEMORY, "%s", carpool_error());
     if (status < 0 || !incomplete)

@@ -1,5 +1,6 @@
 /* Waking a group. The daemon grants all the memory at once, and the group stays locked
- * from that request to the end of the wake. While the request is queued, it is unlocked. */
+ * from that request to the end of the wake. While the request is queued, it is unlocked, except
+ * while it begins in the room that a rival is leaving: see FLAG_GRADUAL. */
 #include "base/error.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -10,8 +11,8 @@
 #include "client/memory/shortage.h"
 
 /* It is queued only if the daemon has restarted since it granted the memory. */
-static int wake_one(backing *backing, copy_queue *queue, double timeout) {
-    call call = {.request.operation = DAEMON_FETCH, .hold = backing->hold};
+static int wake_one(backing *backing, copy_queue *queue, uint32_t flags, double timeout) {
+    call call = {.request = {.operation = DAEMON_FETCH, .flags = flags}, .hold = backing->hold};
     int status = call_set_device(&call, backing->reservation->device);
     if (status == 0)
         status = session_call(&call, timeout);
@@ -29,18 +30,51 @@ static int await_host_room(const selection *chosen, uint64_t bytes, double timeo
     return shortage_check(first, bytes);
 }
 
-static int wake_all(const selection *chosen, uint64_t host_bytes, instant deadline) {
-    copy_queue queue = {0};
-    size_t woken = 0;
-    double left = deadline == NEVER
-                      ? CARPOOL_FOREVER
-                      : (double)(MAX(deadline, deadline_for_daemon(0)) - clock_now()) / SECOND;
+/* The backings up to `woken` are mapped, and their copies are in the queue. */
+typedef struct progress {
+    const selection *chosen;
+    size_t woken;
+    copy_queue queue;
+    bool has_fetched;
+    instant began;
+} progress;
+
+static double time_left(instant deadline) {
+    return deadline == NEVER
+               ? CARPOOL_FOREVER
+               : (double)(MAX(deadline, deadline_for_daemon(0)) - clock_now()) / SECOND;
+}
+
+static int wake_the_rest(progress *done, uint64_t host_bytes, instant deadline) {
+    const selection *chosen = done->chosen;
+    double left = time_left(deadline);
     int status = await_host_room(chosen, host_bytes, left);
-    while (status == 0 && woken < chosen->backing_count &&
-           (status = wake_one(chosen->backings[woken], &queue, left)) == 0)
-        woken++;
-    status = reach_finish(&queue, status);
-    for (size_t i = 0; i < woken; i++) {
+    while (status == 0 && done->woken < chosen->backing_count &&
+           (status = wake_one(chosen->backings[done->woken], &done->queue, 0, left)) == 0)
+        done->woken++;
+    return status;
+}
+
+/* Gives 0 unless one that had room has failed. */
+static int wake_what_fits(progress *done, instant deadline) {
+    int status = 0;
+    done->began = done->has_fetched ? done->began : clock_now();
+    done->has_fetched = true;
+    while (status == 0 && done->woken + 1 < done->chosen->backing_count) {
+        backing *next = done->chosen->backings[done->woken];
+        if (device_on_host(next->reservation->device))
+            break;
+        status = wake_one(next, &done->queue, FLAG_GRADUAL, time_left(deadline));
+        done->woken += status == 0;
+    }
+    return status == -EBUSY || status == -ENOMEM ? 0 : status;
+}
+
+/* Any status but 0 undoes the wake. */
+static int finish_wake(progress *done, int status) {
+    const selection *chosen = done->chosen;
+    status = reach_finish(&done->queue, status);
+    for (size_t i = 0; i < done->woken; i++) {
         backing *each = chosen->backings[i];
         if (status < 0) {
             backing_unmap(each);
@@ -79,26 +113,44 @@ static instant usual(const instant costs[2]) {
 static void count_turn(waking *job) {
     if (atomic_fetch_add_explicit(&job->group->turns, 1, memory_order_relaxed) == 0)
         job->group->busy_since = clock_now();
-    job->busy_since = job->group->busy_since;
+    job->busy_since = job->group->busy_since - (instant)job->call.reply.ranks_busy_for;
     job->swap_took = usual(job->group->sleeps_took) + usual(job->group->wakes_took);
     atomic_store_explicit(&job->group->takes_turns, true, memory_order_relaxed);
     atomic_store_explicit(&job->group->timeout, job->timeout, memory_order_relaxed);
 }
 
+static int ask(waking *job, const progress *done) {
+    call *call = &job->call;
+    selection rest = selection_slice(done->chosen, done->woken, done->chosen->backing_count);
+    int status = selection_encode(&rest, &call->request_fds);
+    if (status == 0 && (rest.backing_count || call->hold))
+        status = session_attempt(call, job->timeout == 0 ? deadline_for_daemon(0) : job->deadline);
+    fd_list_close(&call->request_fds);
+    return status;
+}
+
+static int ask_and_begin(waking *job, progress *done) {
+    call *call = &job->call;
+    int status = ask(job, done);
+    while (status == -EINPROGRESS && call->reply.flags & FLAG_GRADUAL) {
+        if ((status = wake_what_fits(done, job->deadline)) < 0)
+            fd_list_close(&call->reply_fds);
+        status = status ?: session_await(call, job->deadline) ?: ask(job, done);
+    }
+    return status;
+}
+
 /* Under the group's lock. */
 static int attempt(waking *job) {
     selection chosen;
+    progress done = {.chosen = &chosen};
     call *call = &job->call;
-    int status = select_members(job->group, job->tags, true, &chosen);
+    int status = select_members(job->group, job->tags, true, &chosen) ?: ask_and_begin(job, &done);
+    bool refused = status < 0 && status == call->reply.status && !done.has_fetched;
+    instant began = done.has_fetched ? done.began : clock_now();
     if (status == 0)
-        status = selection_encode(&chosen, &call->request_fds);
-    if (status == 0 && (chosen.backing_count || call->hold))
-        status = session_attempt(call, job->timeout == 0 ? deadline_for_daemon(0) : job->deadline);
-    fd_list_close(&call->request_fds);
-    bool refused = status < 0 && status == call->reply.status;
-    instant began = clock_now();
-    if (status == 0)
-        status = wake_all(&chosen, call->reply.host_bytes, job->deadline);
+        status = wake_the_rest(&done, call->reply.host_bytes, job->deadline);
+    status = finish_wake(&done, status);
     for (size_t i = 0; i < chosen.backing_count; i++) {
         job->crowded |= chosen.backings[i]->hold->crowded;
         chosen.backings[i]->hold->crowded = false;

@@ -3,7 +3,9 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "client/memory/postponed.h"
 #include "client/memory/spare.h"
+#include "device/captures.h"
 
 #include <stdlib.h>
 
@@ -225,11 +227,16 @@ bool carpool_buffer_asleep(const carpool_buffer *buffer) {
     return reservation_is_asleep(buffer->memory);
 }
 
+static void submit_closing(deferred *work);
+
 /* Work that is still queued on a device must end before the memory has another use. */
 static void finish_closing(deferred *work) {
     carpool_buffer *buffer = CONTAINER_OF(work, carpool_buffer, closing);
     reservation *memory = buffer->memory;
     if (pins_hold_up(memory, memory->address + buffer->offset, buffer->size, work))
+        return;
+    work->run = submit_closing;
+    if (postpone_if_captured(memory, work))
         return;
     saved_error error;
     error_save(&error);
@@ -243,12 +250,30 @@ static void finish_closing(deferred *work) {
     reservation_drop(memory);
 }
 
+static void submit_closing(deferred *work) {
+    work->run = finish_closing;
+    group_submit(CONTAINER_OF(work, carpool_buffer, closing)->memory->group, work);
+}
+
 void carpool_buffer_close(carpool_buffer *buffer) {
     if (buffer && buffer->memory->orphaned) {
         reservation_drop(buffer->memory);
         free(buffer);
     } else if (buffer) {
-        buffer->closing.run = finish_closing;
-        group_submit(buffer->memory->group, &buffer->closing);
+        if (!captures_involve(buffer->memory->device))
+            postponed_review();
+        submit_closing(&buffer->closing);
     }
+}
+
+int carpool_private_buffer_note_use(carpool_buffer *buffer, bool is_used) {
+    reservation *memory = buffer->memory;
+    int status = memory->slab || memory->orphaned ? 1 : group_lock(memory->group, NEVER);
+    if (status != 0)
+        return MIN(status, 0);
+    memory->unused = !is_used;
+    if (!memory->asleep || !is_used)
+        backing_drop_saved(reservation_backing(memory));
+    group_unlock(memory->group);
+    return 0;
 }

@@ -6,6 +6,7 @@
 #include "client/memory/changes.h"
 #include "client/memory/exposure.h"
 #include "client/memory/pin.h"
+#include "client/memory/postponed.h"
 #include "client/memory/spare.h"
 #include "device/host.h"
 
@@ -150,13 +151,25 @@ void reservation_destroy(reservation *memory) {
     error_restore(&error);
 }
 
+static void destroy_later(deferred *work) {
+    reservation *memory = CONTAINER_OF(work, reservation, retirement);
+    if (!postpone_if_captured(memory, work))
+        reservation_destroy(memory);
+}
+
+static void give_up(reservation *memory) {
+    if (spare_keep(memory))
+        return;
+    memory->retirement.run = destroy_later;
+    destroy_later(&memory->retirement);
+}
+
 static void retire(deferred *work) {
     reservation *memory = CONTAINER_OF(work, reservation, retirement);
     LIST_REMOVE(memory, member_link);
     memory->member = false;
     slab_end(memory);
-    if (!spare_keep(memory))
-        reservation_destroy(memory);
+    give_up(memory);
 }
 
 void reservation_drop(reservation *memory) {
@@ -168,7 +181,7 @@ void reservation_drop(reservation *memory) {
     if (last && memory->member) {
         memory->retirement.run = retire;
         group_submit(memory->group, &memory->retirement);
-    } else if (last && !spare_keep(memory)) {
-        reservation_destroy(memory);
+    } else if (last) {
+        give_up(memory);
     }
 }

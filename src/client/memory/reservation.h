@@ -59,7 +59,8 @@ typedef struct reservation {
     LIST_ENTRY(reservation) member_link;
     char tag[TAG_CAPACITY];
     carpool_on_sleep on_sleep;
-    bool lost; /* its contents were discarded, and the program has not been told */
+    bool lost;   /* its contents were discarded, and the program has not been told */
+    bool unused; /* an allocator has it, and has handed out none of it; so it is not saved */
     bool reusable;
     LIST_HEAD(, carpool_buffer) buffers;
     struct slab *slab;

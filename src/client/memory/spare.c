@@ -102,7 +102,7 @@ bool spare_keep(reservation *memory) {
     if (!is_copy(memory))
         exposures_end(memory);
     backing_drop_saved(reservation_backing(memory));
-    memory->lost = false;
+    memory->lost = memory->unused = false;
     memory->spare_until = clock_now() + (is_copy(memory) ? LIFETIME_OF_A_COPY : LIFETIME);
     tables_lock();
     if (!expiry_posted)

@@ -126,6 +126,12 @@ struct tenant_group {
     instant joining_ended_at;
     unsigned joining_periods;
 
+    /* See ranks.h. */
+    uint64_t round;
+    instant ranks_busy_since, grew_at;
+
+    bool is_leaving; /* it is giving up its memory piece by piece; see FLAG_GRADUAL */
+
     /* For reports. */
     uint64_t swaps;
     unsigned waiters;
@@ -134,7 +140,8 @@ struct tenant_group {
     urgency urgency, shown_urgency; /* see wanted.h */
     instant wanted_by;
 
-    bool stuck; /* a scratch mark for admission */
+    bool stuck; /* these two are scratch marks for admission */
+    uint64_t counted_in;
 };
 
 struct tenant {
@@ -168,6 +175,7 @@ struct tenant {
     bool anchored;       /* see DAEMON_ANCHOR */
     bool passes;         /* it visits in one of the last places: see usage.c */
     bool visits;         /* it was let in past a limit */
+    bool awaits_survey;  /* it has been told to, and has not yet asked again */
     bool answers_checks;
     LIST_HEAD(, scheduled_process) seats;
     change change;

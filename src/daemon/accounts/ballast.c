@@ -46,6 +46,15 @@ static void drop_piece(pool *pool) {
     pool->device->operations->release(pool->device, &handle);
 }
 
+/* A pool of the default size cannot promise what outsiders had first. It takes its usual part of
+ * the rest, which leaves the tenants room for their contexts. */
+static void shrink_to_what_it_has(pool *pool) {
+    pool->capacity = pool_default_size(pool->used + pool->reserved);
+    pool->is_sized = true;
+    while (pool->reserved > unused_in(pool))
+        drop_piece(pool);
+}
+
 int ballast_add_piece(pool *pool) {
     uint64_t whole = round_up(PIECE, step_of(pool));
     if (!SLIST_EMPTY(&pool->ballast) && SLIST_FIRST(&pool->ballast)->bytes < whole)
@@ -57,10 +66,14 @@ int ballast_add_piece(pool *pool) {
     int status = pool_create(pool, fresh->bytes, &fresh->handle);
     if (status < 0) {
         free(fresh);
-        return status;
+        if (status != -ENOMEM || pool->is_sized || !pool->reserved)
+            return status;
+        shrink_to_what_it_has(pool);
+        return 0;
     }
     SLIST_INSERT_HEAD(&pool->ballast, fresh, link);
     pool->reserved += fresh->bytes;
+    pool->is_sized |= !ballast_is_short(pool);
     if (pool->facts.on_host)
         status = host_allocate(fresh->handle.fd, 0, fresh->bytes);
     if (status < 0)
@@ -72,9 +85,10 @@ int ballast_add_piece(pool *pool) {
 bool ballast_make_way(pool *pool, uint64_t bytes, extent_handle *handle) {
     ballast *newest = SLIST_FIRST(&pool->ballast);
     bool fits = newest && newest->bytes == bytes && !pool->facts.on_host;
+    uint64_t kept = MIN(pool->reserved - MIN(bytes, pool->reserved), unused_in(pool));
     if (fits)
         *handle = take_piece(pool);
-    while (pool->reserved > unused_in(pool))
+    while (pool->reserved > kept)
         drop_piece(pool);
     return fits;
 }

@@ -16,16 +16,18 @@
 
 void ledger_add_pool(ledger *ledger, const finding *facts) {
     pool *fresh = &ledger->pools[ledger->pool_count];
+    uint64_t whole = facts->on_host ? facts->available : MIN(facts->total, LARGEST_EXTENT);
     *fresh = (pool){.facts = *facts,
                     .device = facts->on_host ? &host_device : NULL,
                     .index = ledger->pool_count++,
-                    .capacity = (facts->available - facts->available / 10) / MIB * MIB};
+                    .capacity = pool_default_size(whole),
+                    .reserves = ledger->reserves_cards && !facts->on_host};
     TAILQ_INIT(&fresh->dormant);
 }
 
 void ledger_add_found_pools(ledger *ledger) {
-    for (size_t i = 0; i < ledger->survey.count; i++)
-        if (!*ledger->survey.findings[i].problem)
+    for (size_t i = 0, usable = 1; i < ledger->survey.count; i++)
+        if (!*ledger->survey.findings[i].problem && usable++ >= ledger->pool_count)
             ledger_add_pool(ledger, &ledger->survey.findings[i]);
 }
 

@@ -18,7 +18,7 @@ typedef struct pool {
     uint64_t capacity;
     uint64_t used;
     TAILQ_HEAD(, extent) dormant; /* segments that could leave the device, longest idle first */
-    bool reserves;
+    bool reserves, is_sized;      /* by an option */
     uint64_t reserved;
     SLIST_HEAD(, ballast) ballast;
 } pool;
@@ -99,6 +99,7 @@ typedef struct ledger {
     pool pools[MAX_DEVICES]; /* the host's is first */
     size_t pool_count;
     survey survey;
+    bool reserves_cards;
     void *extents;
     LIST_HEAD(, extent) in_children;
     uint64_t last_id; /* starts at random, so that incarnations do not share ids */
@@ -109,7 +110,11 @@ typedef struct ledger {
     bool room_changed, all_changed;
 } ledger;
 
-/* Gives it what is free, less a margin for everything else on the device. */
+/* Gives it all of a card, or what is free of the host, less a margin for everything else there. */
+static inline uint64_t pool_default_size(uint64_t whole) {
+    return (whole - whole / 10) / MIB * MIB;
+}
+
 void ledger_add_pool(ledger *ledger, const finding *facts);
 
 /* Adds the pools that a finished survey has found. */

@@ -5,6 +5,7 @@
 #include "base/fork.h"
 #include "base/text.h"
 #include "base/thread.h"
+#include "base/util.h"
 #include "device/host.h"
 
 #include <fcntl.h>
@@ -16,6 +17,7 @@
 #include <unistd.h>
 
 #define TIMEOUT_SECONDS 60
+#define FRESH_FOR SECOND /* or ten times as long as it took, so that a hung driver costs little */
 
 static void examine(const device *device, finding *found) {
     *found = (finding){.on_host = device_on_host(device)};
@@ -69,31 +71,90 @@ static _Noreturn void run_child(int fd) {
     signal(SIGALRM, SIG_DFL);
     alarm(TIMEOUT_SECONDS);
     close_other_fds(fd);
-    for (size_t i = 0; device_kind_at(i) && report_kind(device_kind_at(i), fd); i++)
-        continue;
+    for (size_t i = 0; device_kind_at(i); i++)
+        if (!device_kind_is_loaded(device_kind_at(i)) && !report_kind(device_kind_at(i), fd))
+            break;
     _exit(0);
 }
 
-int survey_start(survey *survey) {
-    if (survey->pid || survey->done)
+static bool has_uuid(const survey *survey, const char *uuid) {
+    for (size_t i = 0; i < survey->count; i++)
+        if (strcmp(survey->findings[i].uuid, uuid) == 0)
+            return true;
+    return false;
+}
+
+static void add(survey *survey, const finding *found) {
+    if (survey->count < MAX_FINDINGS && !has_uuid(survey, found->uuid))
+        survey->findings[survey->count++] = *found;
+}
+
+static void forget_problems(survey *survey) {
+    size_t kept = 0;
+    for (size_t i = 0; i < survey->count; i++)
+        if (!*survey->findings[i].problem)
+            survey->findings[kept++] = survey->findings[i];
+    survey->count = kept;
+}
+
+/* A child cannot use a driver that its parent has started. */
+static void examine_loaded(survey *survey) {
+    for (size_t i = 0; device_kind_at(i); i++) {
+        const device *devices = NULL;
+        size_t count = 0;
+        if (device_kind_is_loaded(device_kind_at(i)))
+            device_kind_list(device_kind_at(i), &devices, &count);
+        for (const device *each = devices; each && each < devices + count; each++) {
+            finding found;
+            if (has_uuid(survey, each->uuid))
+                continue;
+            examine(each, &found);
+            add(survey, &found);
+        }
+    }
+}
+
+int survey_look_again(survey *survey) {
+    if (survey->pid && !survey->done)
         return 0;
     int ends[2] = {-1, -1}, done[2] = {-1, -1};
-    finding *findings = calloc(MAX_FINDINGS, sizeof *findings);
-    bool ready = findings && pipe2(ends, O_CLOEXEC) == 0 && pipe2(done, O_CLOEXEC) == 0;
+    survey->findings = survey->findings ?: calloc(MAX_FINDINGS, sizeof(finding));
+    bool ready = survey->findings && pipe2(ends, O_CLOEXEC) == 0 && pipe2(done, O_CLOEXEC) == 0;
     pid_t pid = ready ? fork() : -1;
     if (pid == 0)
         run_child(ends[1]);
     fd_close(&ends[1]);
     if (pid > 0) {
-        *survey = (struct survey){pid, ends[0], false, {done[0], done[1]}, findings, 0};
+        if (survey->pid)
+            fd_close(&survey->fd);
+        *survey =
+            (struct survey){pid,           ends[0],     false, {done[0], done[1]}, survey->findings,
+                            survey->count, clock_now(), 0};
+        forget_problems(survey);
+        examine_loaded(survey);
         return 0;
     }
     int status = fail_errno("the daemon cannot look for devices");
     fd_close(&ends[0]);
     fd_close(&done[0]);
     fd_close(&done[1]);
-    free(findings);
     return status == -EAGAIN ? -EIO : status;
+}
+
+int survey_start(survey *survey) {
+    return survey->done ? 0 : survey_look_again(survey);
+}
+
+/* A driver that is not installed is looked for again only when one of its devices is named. */
+static bool may_have_passed(const finding *found) {
+    const device_kind *kind = device_kind_of(found->name);
+    return *found->problem && kind && kind->driver && strncmp(found->problem, "no driver", 9) != 0;
+}
+
+bool survey_is_stale(const survey *survey, bool lacks_one) {
+    for (size_t i = 0; i < survey->count; i++)
+        lacks_one |= may_have_passed(&survey->findings[i]);
+    return lacks_one && clock_now() >= survey->fresh_until;
 }
 
 static bool has_kind(const survey *survey, const device_kind *kind) {
@@ -117,13 +178,15 @@ static void finish(survey *survey) {
     fd_close(&survey->done_pipe[0]);
     fd_close(&survey->done_pipe[1]);
     survey->done = true;
+    survey->fresh_until = clock_now() + MAX(FRESH_FOR, 10 * (clock_now() - survey->began_at));
 }
 
 void survey_read(survey *survey) {
-    ssize_t size = read(survey->fd, &survey->findings[survey->count], sizeof(finding));
-    if (size < 0 && errno == EINTR)
-        return;
-    if (size != sizeof(finding) || ++survey->count == MAX_FINDINGS)
+    finding found;
+    ssize_t size = read(survey->fd, &found, sizeof found);
+    if (size == sizeof found)
+        add(survey, &found);
+    else if (size >= 0 || errno != EINTR)
         finish(survey);
 }
 
@@ -135,6 +198,11 @@ int survey_explain(const survey *survey, const char *device) {
             strcmp(each->name, kind->name) == 0)
             return fail(ENODEV, "the daemon cannot use %s: %s", each->name, each->problem);
     }
+    if (kind && kind->driver && strchr(device, '-'))
+        return fail(ENODEV,
+                    "the daemon does not see the device %s; if that is new, run 'carpool "
+                    "restart', and if it is a MIG instance, see docs/devices.md",
+                    device);
     return fail(ENODEV, "the daemon has no device \"%s\"; see 'carpool devices'", device);
 }
 

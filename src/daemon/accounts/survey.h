@@ -1,7 +1,8 @@
 /* Finding the machine's accelerators. A child process does it, because loading drivers takes
- * seconds and memory, and measuring a card takes a context on it. */
+ * seconds and memory. A device that has been found keeps its place among the findings for good. */
 #pragma once
 
+#include "base/wait.h"
 #include "device/device.h"
 
 #include <sys/types.h>
@@ -24,12 +25,17 @@ typedef struct survey {
     int done_pipe[2];
     finding *findings;
     size_t count;
+    instant began_at, fresh_until; /* 0 if an earlier daemon made it */
 } survey;
 
 void survey_host(finding *host);
 
-/* The process must not have loaded a driver. Does nothing the second time. */
+/* The first does nothing once there has been a survey, and neither does while one runs. */
 int survey_start(survey *survey);
+int survey_look_again(survey *survey);
+
+/* Whether to look again. `lacks_one` says that a device was asked for which has no pool. */
+bool survey_is_stale(const survey *survey, bool lacks_one);
 void survey_read(survey *survey);
 
 /* Fails with why a device of this name or uuid has no pool. */

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "daemon/accounts/children.h"
 #include "daemon/accounts/holdings.h"
+#include "daemon/accounts/ranks.h"
 #include "daemon/accounts/wanted.h"
 #include "device/host.h"
 
@@ -222,10 +223,19 @@ void hold_set_asleep(tenant_hold *hold, bool asleep) {
     holdings_note(hold);
 }
 
+static void begin_busy(tenant_group *group) {
+    const tenant_group *other = rank_in_turn(group);
+    group->busy_since = clock_now();
+    group->ranks_busy_since = other ? other->ranks_busy_since : group->busy_since;
+    group->round = MAX(group->round + 1, other ? other->round : 0);
+    if (other)
+        wanted_mark(group, other->wanted_by, other->urgency);
+}
+
 void hold_set_turn(tenant_hold *hold, const daemon_request *request) {
     tenant_group *group = hold->group;
     if (LIST_EMPTY(&group->turns))
-        group->busy_since = clock_now();
+        begin_busy(group);
     hold->kind = HOLD_TURN;
     hold->began = clock_now();
     hold->label = request->label;
@@ -235,6 +245,7 @@ void hold_set_turn(tenant_hold *hold, const daemon_request *request) {
     LIST_INSERT_HEAD(&group->turns, hold, link);
     group_takes_turns(group);
     group->order = (order){0};
+    group->is_leaving = false;
     group->obeyed = ORDER_NONE;
 }
 

@@ -41,6 +41,7 @@ typedef struct waiter {
     int alarm;                  /* closing it wakes the tenant */
     struct waiter *behind;      /* if not NULL, only that one's leaving can help */
     char reason[NAME_CAPACITY]; /* what it, or the first in its line, waits for */
+    unsigned times_passed;      /* by ranks that began a new round; see precedence.c */
     bool stuck;                 /* a scratch mark for room.c */
 } waiter;
 

@@ -1,6 +1,7 @@
 /* Carrying out the plans for a claim, until it is granted, queued or refused. */
 #include "base/error.h"
 #include "daemon/accounts/children.h"
+#include "daemon/accounts/ranks.h"
 #include "daemon/accounts/wanted.h"
 #include "daemon/admission/control_groups.h"
 #include "daemon/admission/orders.h"
@@ -23,11 +24,16 @@ static void take_step(const step *step, const claim *claim, instant now) {
         order_group(step->group, step->kind == STEP_CHECK ? ORDER_CHECK : ORDER_SLEEP, now);
         break;
     case STEP_WANT:
-        wanted_mark(step->group, claim->since, step->urgency);
+        EACH_RANK(rank, step->group)
+            if (rank == step->group ||
+                (group_is_in_turn(rank) && !ranks_share_a_process(rank, claim->group)))
+                wanted_mark(rank, claim->since, step->urgency);
         break;
     case STEP_LET_JOIN:
         LIST_FOREACH(turn, &step->group->turns, link)
             step->group->held_open_by = turn;
+        if (step->passed)
+            step->passed->times_passed++;
     }
 }
 
@@ -47,6 +53,7 @@ static int follow_plan(exchange *exchange, claim *claim, pool *full, instant now
     if (plan.verdict != VERDICT_WAIT)
         return plan.verdict == VERDICT_PLAN_AGAIN;
     explain_wait(&plan);
+    exchange->reply.flags |= plan.may_begin ? FLAG_GRADUAL : 0;
     return queue_wait(exchange, claim, plan.rival);
 }
 
@@ -104,7 +111,15 @@ int admission_admit(exchange *exchange, extent **extents, size_t count) {
     int status = tenant_check_usage(exchange->tenant, (usage){.files = absent});
     if (status == 0 && absent)
         status = queue_await_recovery(exchange);
-    return status < 0 ? status : pursue(exchange, &claim, extents, count, now);
+    if (status == 0 && exchange->request.operation == DAEMON_FETCH &&
+        exchange->request.flags & FLAG_GRADUAL)
+        return claim_has_room(&claim) ? realise_all(&claim, extents, count, &(pool *){NULL})
+                                      : fail(EBUSY, "its room has not come yet");
+    if (status == 0)
+        status = pursue(exchange, &claim, extents, count, now);
+    if (status == 0 && absent && !claim.enters)
+        claim.group->grew_at = now;
+    return status;
 }
 
 int serve_make_room(exchange *exchange) {

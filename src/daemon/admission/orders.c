@@ -83,6 +83,8 @@ int serve_report(exchange *exchange) {
                   (current && !order->outdated && request->error_code != EAGAIN);
     if (current)
         *order = (struct order){0};
+    if (request->order == ORDER_SLEEP)
+        group->is_leaving = false;
     if (counts && request->order == ORDER_CHECK && !request->error_code) {
         group->checked_at = clock_now();
     } else if (counts && request->order != ORDER_TRIM) {

@@ -18,8 +18,9 @@ typedef struct step {
         STEP_EVICT,    /* the extent, which is dormant */
         STEP_CHECK,    /* ask the group whether it could sleep */
         STEP_SLEEP,    /* order the group to */
-        STEP_WANT,     /* tell the group that its turn is wanted */
-        STEP_LET_JOIN, /* let entries join the group's turn while its oldest one lasts */
+        STEP_WANT,     /* tell the group, and its ranks, that their turn is wanted */
+        STEP_LET_JOIN, /* let entries, its ranks' too, join the group's turn while its oldest one
+                          lasts */
     } kind;
     union {
         tenant *tenant;
@@ -27,6 +28,7 @@ typedef struct step {
         tenant_group *group;
     };
     urgency urgency;
+    waiter *passed; /* by those that join a rank's turn; may be NULL */
 } step;
 
 /* What a claim waits for. */
@@ -57,6 +59,7 @@ typedef struct plan {
     limit limit;
     step *steps;
     size_t step_count, step_capacity;
+    bool may_begin;     /* it waits only for groups that are leaving: see FLAG_GRADUAL */
     bool out_of_memory; /* so the plan is not whole */
 } plan;
 
@@ -66,8 +69,8 @@ bool claim_has_room(const claim *claim);
 bool limit_covers(const limit *limit, const extent *extent);
 
 /* precedence.c. For a claim that enters a turn: the waiter that it must let go first, or NULL. It
- * sets `lets_join` if the claim needs a STEP_LET_JOIN to go on. */
-waiter *claim_find_rival(const claim *claim, bool has_room, instant now, bool *lets_join);
+ * gives `joining` a group if the claim needs that STEP_LET_JOIN to go on. */
+waiter *claim_find_rival(const claim *claim, bool has_room, instant now, step *joining);
 
 /* Whether a claim is enclosed by one of the group's turns. */
 bool claim_is_inside(const claim *claim, const tenant_group *group);

@@ -6,11 +6,16 @@
  * always joined, overlapping ones would starve a rival. If they never did, a thread that holds the
  * turn and waits for a helper thread that enters it would deadlock. So an entry joins once it has
  * queued for a grace period, and others may too until the oldest open entry ends. The next grace
- * period is twice as long, so that in the end it outlasts the entries. */
+ * period is twice as long, so that in the end it outlasts the entries.
+ *
+ * It is the same between ranks, except that an entry which follows the others into their round
+ * joins at once. An entry that begins a round queues behind the rivals of every rank. */
+#include "daemon/accounts/ranks.h"
 #include "daemon/admission/control_groups.h"
-#include "daemon/admission/plan.h"
+#include "daemon/admission/together.h"
 
 #define FIRST_GRACE SECOND
+#define FIRST_GRACE_OF_RANKS (200 * MILLISECOND)
 #define MAX_DOUBLINGS 16
 
 static bool encloses(const tenant_hold *turn, const claim *claim) {
@@ -75,14 +80,45 @@ static bool contends(const claim *waiting, const tenant_group *group, uint64_t p
                      (theirs->listener == ours->listener ? waiting->short_for_listener : 0)));
 }
 
-static bool may_join(const claim *claim, instant now, bool *lets_join) {
-    const tenant_group *group = claim->group;
+static bool may_join(const claim *claim, instant now, step *joining) {
+    tenant_group *group = claim->group;
     if (LIST_EMPTY(&group->turns))
         return false;
     if (group->held_open_by || claim->since <= group->busy_since)
         return true;
     instant grace = FIRST_GRACE << MIN(group->joining_periods, MAX_DOUBLINGS);
-    return *lets_join = now - MAX(claim->since, group->joining_ended_at) >= grace;
+    if (now - MAX(claim->since, group->joining_ended_at) >= grace)
+        joining->group = group;
+    return joining->group;
+}
+
+static bool may_join_ranks(const claim *claim, waiter *rival, instant now, step *joining) {
+    const tenant_group *group = claim->group;
+    tenant_group *ahead = group_is_in_turn(group) ? NULL : rank_in_turn(group);
+    if (!ahead || ahead->round > group->round)
+        return ahead;
+    EACH_RANK(rank, group)
+        if (rank->held_open_by)
+            return true;
+    bool needs_a_turn = rival->claim.stalled_at > group->idle_since || rival->claim.sleeps_job;
+    if (needs_a_turn && now - claim->since >= FIRST_GRACE_OF_RANKS
+                                                  << MIN(rival->times_passed, MAX_DOUBLINGS))
+        *joining = (step){STEP_LET_JOIN, .group = ahead, .passed = rival};
+    return joining->group;
+}
+
+static uint64_t pools_of_ranks(const tenant_group *group) {
+    uint64_t pools = group_pools(group);
+    EACH_RANK(rank, group)
+        pools |= group_pools(rank) == UINT64_MAX ? 0 : group_pools(rank);
+    return pools;
+}
+
+static bool is_rank_of(const tenant_group *one, const tenant_group *other) {
+    EACH_RANK(rank, other)
+        if (rank == one)
+            return true;
+    return false;
 }
 
 /* The turn that the rival waits for may itself be waiting for this entry, to another of its
@@ -101,22 +137,25 @@ static bool may_pass(const claim *claim, const struct claim *rival, instant now)
     return false;
 }
 
-waiter *claim_find_rival(const claim *claim, bool has_room, instant now, bool *lets_join) {
+waiter *claim_find_rival(const claim *claim, bool has_room, instant now, step *joining) {
     const tenant_group *group = claim->group;
     const struct waiter_list *waiters = &claim->admission->waiters;
     if (TAILQ_EMPTY(waiters) || claim->inside)
         return NULL;
-    uint64_t pools = group_pools(group);
+    bool together = ranks_go_together(claim);
+    uint64_t pools = together ? pools_of_ranks(group) : group_pools(group);
     waiter *each = NULL, *rival = NULL;
     TAILQ_FOREACH(each, waiters, link) {
         const struct claim *other = &each->claim;
         bool commanded = other->sleeps_job == (uintptr_t)group->tenant->job && group->takes_turns &&
                          group->slept_at < other->since;
         if (!waiter_is_silent(each, now) &&
+            (commanded || !together || !is_rank_of(other->group, group)) &&
             (commanded || (contends(other, group, pools) && goes_before(other, claim))))
             rival = each;
     }
-    bool goes_on = !rival || may_join(claim, now, lets_join) ||
+    bool goes_on = !rival || may_join(claim, now, joining) ||
+                   (together && may_join_ranks(claim, rival, now, joining)) ||
                    (has_room && may_pass(claim, &rival->claim, now));
     return goes_on ? NULL : rival;
 }

@@ -5,15 +5,17 @@
  * that takes no turns, or on a turn that cannot end until the claim itself is granted.
  *
  * Nobody sleeps in vain: where it takes several groups, each first says that it can. */
+#include "daemon/accounts/ranks.h"
 #include "daemon/admission/control_groups.h"
 #include "daemon/admission/orders.h"
-#include "daemon/admission/plan.h"
+#include "daemon/admission/together.h"
 #include "daemon/scheduler/scheduler.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #define LIMITS_OF_A_POOL (PAYERS + 1)
+#define TIME_FOR_RANKS (2 * SECOND)
 #define TIME_FOR_CHILDREN_TO_END SECOND /* after their parent */
 #define MOST_SLEEPERS_TO_SIFT 64
 
@@ -173,10 +175,24 @@ static bool find_hopeless(plan *plan, const claim *claim) {
     return false;
 }
 
+/* The ranks that an entry follows into their round are taken to be waiting for it, once it has been
+ * queued for a while. */
+static bool is_awaited_by_ranks(const claim *claim, instant now) {
+    const tenant_group *ahead = claim->enters ? rank_in_turn(claim->group) : NULL;
+    return ahead && ahead->round > claim->group->round && now - claim->since >= TIME_FOR_RANKS &&
+           ranks_go_together(claim);
+}
+
 static void mark_enclosing(const claim *claim) {
     tenant_group *group = NULL;
     LIST_FOREACH(group, &claim->group->tenant->groups, link)
         group->stuck |= claim_is_inside(claim, group);
+}
+
+static void mark_waiting_for(const claim *claim) {
+    mark_enclosing(claim);
+    EACH_RANK(rank, claim->group)
+        rank->stuck |= !claim->inside && group_is_in_turn(rank);
 }
 
 /* Marks the groups whose turns cannot end before the claim is granted: its own, and those of
@@ -185,8 +201,9 @@ static void mark_stuck(const claim *claim, instant now) {
     accounts *accounts = accounts_of(claim);
     waiter *each = NULL;
     TAILQ_FOREACH(each, &claim->admission->waiters, link)
-        each->stuck = claim->inside && each->claim.inside && each->claim.since != claim->since &&
-                      !waiter_is_silent(each, now);
+        each->stuck = claim->inside && each->claim.since != claim->since &&
+                      !waiter_is_silent(each, now) &&
+                      (each->claim.inside || is_awaited_by_ranks(&each->claim, now));
     for (bool changed = true; changed;) {
         tenant_group *group = NULL;
         LIST_FOREACH(group, &accounts->turn_takers, taker_link)
@@ -194,7 +211,7 @@ static void mark_stuck(const claim *claim, instant now) {
         mark_enclosing(claim);
         TAILQ_FOREACH(each, &claim->admission->waiters, link)
             if (each->stuck)
-                mark_enclosing(&each->claim);
+                mark_waiting_for(&each->claim);
         changed = false;
         TAILQ_FOREACH(each, &claim->admission->waiters, link) {
             if (each->stuck && !find_hopeless(&(plan){.now = now}, &each->claim)) {
@@ -268,21 +285,17 @@ static bool contributes(const tenant_group *group, const claim *claim, const lim
     return false;
 }
 
-/* A job's processes sleep together, so the same group goes in each of them. */
+/* A job's ranks sleep together. */
 static void put_to_sleep(plan *plan, tenant_group *victim, const claim *claim) {
     add_order(plan, victim, ORDER_SLEEP);
     blame(plan, victim->tenant, victim, ORDER_SLEEP);
-    const job *job = victim->tenant->job;
-    const tenant *other = NULL;
-    tenant_group *each = NULL;
-    LIST_FOREACH(other, &job->tenants, job_link) {
-        if (other == victim->tenant || job == claim->group->tenant->job)
-            continue;
-        LIST_FOREACH(each, &other->groups, link)
-            if (each->takes_turns && LIST_EMPTY(&each->turns) && each->obeyed != ORDER_SLEEP &&
-                strcmp(each->name, victim->name) == 0)
-                add_order(plan, each, ORDER_SLEEP);
-    }
+    plan->may_begin |= victim->is_leaving;
+    if (victim->tenant->job == claim->group->tenant->job)
+        return;
+    EACH_RANK(rank, victim)
+        if (rank != victim && rank->takes_turns && !group_is_in_turn(rank) &&
+            rank->obeyed != ORDER_SLEEP)
+            add_order(plan, rank, ORDER_SLEEP);
 }
 
 /* Lists the idle groups that could help and still answer. Says what the others are doing. */
@@ -437,6 +450,7 @@ static enum verdict find_room(plan *plan, claim *claim) {
     enum verdict verdict = VERDICT_WAIT;
     for (index = 0; verdict == VERDICT_WAIT && next_limit(claim, &index, &limit);)
         verdict = make_up(plan, claim, &limit);
+    plan->may_begin &= claim->stalled_at != plan->now;
     return verdict;
 }
 
@@ -448,15 +462,37 @@ static enum verdict squeeze(plan *plan, claim *claim, pool *full) {
     return can_be_met(plan, claim, &limit) ? make_up(plan, claim, &limit) : VERDICT_REFUSE;
 }
 
+typedef struct conflict {
+    plan *plan;
+    const claim *claim;
+} conflict;
+
+static void call_in_ranks(tenant_group *rank, void *context) {
+    const conflict *found = context;
+    found->plan->obstacle = (obstacle){OBSTACLE_IN_TURN, rank->tenant, rank};
+    if (group_compare_priority(rank, found->claim->group) <= 0)
+        add_step(found->plan,
+                 (step){STEP_WANT, .group = rank, .urgency = urgency_of(found->claim, rank)});
+}
+
+static bool waits_for_ranks(plan *plan, claim *claim) {
+    uint64_t pools =
+        ranks_find_conflicts(claim, plan->now, call_in_ranks, &(conflict){plan, claim});
+    claim->short_pools |= pools;
+    claim->stalled_at = pools ? plan->now : claim->stalled_at;
+    return pools;
+}
+
 plan plan_make(claim *claim, pool *full, instant now) {
     plan made = {.now = now};
-    bool lets_join = false;
+    step joining = {.kind = STEP_LET_JOIN};
     if (claim->enters && !full)
-        made.rival = claim_find_rival(claim, claim_has_room(claim), now, &lets_join);
-    if (lets_join)
-        add_step(&made, (step){STEP_LET_JOIN, .group = claim->group});
-    made.verdict = made.rival ? VERDICT_WAIT
-                   : full     ? squeeze(&made, claim, full)
-                              : find_room(&made, claim);
+        made.rival = claim_find_rival(claim, claim_has_room(claim), now, &joining);
+    if (joining.group)
+        add_step(&made, joining);
+    made.verdict = made.rival                      ? VERDICT_WAIT
+                   : full                          ? squeeze(&made, claim, full)
+                   : waits_for_ranks(&made, claim) ? VERDICT_WAIT
+                                                   : find_room(&made, claim);
     return made;
 }

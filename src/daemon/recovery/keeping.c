@@ -62,8 +62,7 @@ static void keep_device(uint64_t id, const finding *facts) {
     put(KEPT_DEVICE, id, &kept, sizeof kept, -1, -1);
 }
 
-/* What is free on a card now says nothing about its pool, so the survey is kept. One that found no
- * card is not, so that a restart finds a driver that has been installed since. */
+/* Other records name a pool by its index, so a survey that found any is kept. */
 static void keep_devices(const accounts *accounts) {
     const ledger *ledger = &accounts->ledger;
     kept_daemon kept = {KEPT_FORMAT, ledger->pool_count > 1 ? (uint32_t)ledger->survey.count : 0,

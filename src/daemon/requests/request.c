@@ -103,13 +103,23 @@ static int dispatch(exchange *exchange) {
 
 /* Drivers are not touched until a request is about their devices' pools. */
 static int await_survey(exchange *exchange) {
-    survey *survey = &exchange->tenant->accounts->ledger.survey;
+    ledger *ledger = &exchange->tenant->accounts->ledger;
+    survey *survey = &ledger->survey;
     const daemon_request *request = &exchange->request;
     if (request->operation == DAEMON_SEAT || request->operation == DAEMON_MEASURE)
         return 0;
-    if (survey->done || (request->operation != DAEMON_DEVICES && !device_kind_of(request->device)))
+    bool is_listing = request->operation == DAEMON_DEVICES;
+    if (!is_listing && !device_kind_of(request->device))
         return 0;
-    int status = survey_start(survey);
+    /* Nobody waits for a second look but those whom it may help. */
+    if (!is_listing && ledger_find_pool(ledger, request->device, &(pool *){NULL}) == 0)
+        return 0;
+    bool has_waited = exchange->tenant->awaits_survey;
+    exchange->tenant->awaits_survey =
+        !survey->done || (!has_waited && survey_is_stale(survey, !is_listing));
+    if (!exchange->tenant->awaits_survey)
+        return 0;
+    int status = survey_look_again(survey);
     if (status < 0)
         return status;
     int fd = fcntl(survey->done_pipe[0], F_DUPFD_CLOEXEC, 0);

@@ -59,11 +59,15 @@ static int list_read(exchange *exchange, hold_list *list) {
 int serve_sleep(exchange *exchange) {
     hold_list list = {0};
     int status = list_read(exchange, &list);
-    bool counted = false; /* the holds are all of one group */
+    bool any = false;
     for (size_t i = 0; i < list.count; i++) {
-        list.holds[i]->group->swaps += !counted && !list.holds[i]->asleep;
-        counted |= !list.holds[i]->asleep;
+        any |= !list.holds[i]->asleep;
         hold_set_asleep(list.holds[i], true);
+    }
+    if (any) { /* the holds are all of one group */
+        tenant_group *group = list.holds[0]->group;
+        group->swaps += !group->is_leaving;
+        group->is_leaving |= exchange->request.flags & FLAG_GRADUAL && group->order.taken;
     }
     list_clear(&list);
     return status;
@@ -101,13 +105,15 @@ int serve_turn(exchange *exchange, tenant_hold *hold) {
         return status;
     hold_set_turn(hold, &exchange->request);
     exchange->reply.kind = HOLD_TURN;
+    exchange->reply.ranks_busy_for =
+        (uint64_t)(hold->group->busy_since - hold->group->ranks_busy_since);
     return 0;
 }
 
 int serve_fetch(exchange *exchange, tenant_hold *hold) {
     if (!hold_can_sleep(hold) || (hold->kind == HOLD_ATTACHMENT && !hold->extent->movable))
         return fail(EINVAL, "the hold has no memory that sleeps");
-    /* It is still asleep only if another daemon granted the wake. */
+    /* It is still asleep only if another daemon granted the wake, or with FLAG_GRADUAL. */
     int status = hold->asleep ? admission_admit(exchange, &hold->extent, 1) : 0;
     if (status < 0)
         return status;

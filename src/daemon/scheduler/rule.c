@@ -131,8 +131,11 @@ static int compare_priorities(const void *left, const void *right) {
 
 instant rule_decide(rule_job **jobs, size_t count, instant now) {
     qsort(jobs, count, sizeof(rule_job *), compare_priorities);
-    for (size_t i = 0; i < count; i++)
+    rule_job **busy_end = jobs; /* past the last that is busy */
+    for (size_t i = 0; i < count; i++) {
         charge(jobs[i], now);
+        busy_end = jobs[i]->busy ? &jobs[i + 1] : busy_end;
+    }
     instant next = NEVER;
     bool outranked = false;
     for (rank rank = {jobs, jobs}; rank.first < jobs + count; rank.first = rank.end) {
@@ -142,6 +145,7 @@ instant rule_decide(rule_job **jobs, size_t count, instant now) {
         next = MIN(next, quantum_ends);
         bool gated = rank.first > jobs || has_shares(rank);
         EACH(job, rank) {
+            job->rivals_idle = rank.end >= busy_end;
             job->mode = gated || is_capped(job)   ? SEAT_GATED
                         : rank.end < jobs + count ? SEAT_WATCHED
                                                   : SEAT_ALONE;

@@ -23,6 +23,7 @@ typedef struct rule_job {
     /* Decided. */
     bool open;
     seat_mode mode;
+    bool rivals_idle; /* as in a seat */
 
     /* Kept from one decision to the next. */
     bool occupies;  /* time is charged to it */

@@ -43,6 +43,7 @@ static void write_seat(const scheduled_process *process) {
     atomic_store_explicit(&seat->has_quota, process_has_quota(process), memory_order_seq_cst);
     atomic_fetch_add_explicit(&seat->answers, 1, memory_order_relaxed);
     bool changed = SWAP(seat->mode, rule->mode) != rule->mode;
+    SWAP(seat->rivals_idle, rule->rivals_idle);
     changed |= SWAP(seat->open, rule->open) != rule->open;
     if (changed)
         word_ring(&seat->rings);

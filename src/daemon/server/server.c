@@ -60,13 +60,19 @@ static void on_refill(evutil_socket_t fd, short what, void *context) {
     review_ballast(context, added ? 0 : 0.1);
 }
 
+static void free_event(struct event **slot) {
+    if (*slot)
+        event_free(*slot);
+    *slot = NULL;
+}
+
 static void on_finding(evutil_socket_t fd, short what, void *context) {
     (void)fd, (void)what;
     server *server = context;
     ledger_read_survey(&server->state.accounts.ledger);
     if (!server->state.accounts.ledger.survey.done)
         return;
-    event_del(server->surveying);
+    free_event(&server->surveying); /* the next survey has another fd */
     state_settle(&server->state);
 }
 
@@ -139,12 +145,6 @@ static void on_hang_up(evutil_socket_t fd, short what, void *context) {
 static bool add_event(struct event **slot, struct event *event) {
     *slot = event;
     return event && event_add(event, NULL) == 0;
-}
-
-static void free_event(struct event **slot) {
-    if (*slot)
-        event_free(*slot);
-    *slot = NULL;
 }
 
 static void stop_accepting(server *server) {

@@ -27,6 +27,7 @@ static int size_pool(ledger *ledger, const size_rule *rule, bool reserve) {
         return status;
     pool->capacity = account_quota(&(account){.each = rule->size}, pool);
     pool->reserves = reserve;
+    pool->is_sized = true;
     if (pool->capacity > pool->facts.total)
         return fail(EINVAL, "a pool of %s is larger than %s, which has %s",
                     size_format(pool->capacity).text, pool->facts.name,
@@ -48,8 +49,6 @@ static int apply_options(ledger *ledger, const daemon_options *options) {
         status = survey_start(&ledger->survey);
     while (ledger->survey.pid && !ledger->survey.done)
         ledger_read_survey(ledger);
-    for (size_t i = 0; i < ledger->pool_count; i++)
-        ledger->pools[i].reserves = options->reserve && !ledger->pools[i].facts.on_host;
     for (size_t i = 0; i < options->pool_count && status == 0; i++)
         status = size_pool(ledger, &options->pools[i], options->reserve);
     pool *named = NULL;
@@ -59,12 +58,15 @@ static int apply_options(ledger *ledger, const daemon_options *options) {
     return status;
 }
 
+/* A pool of the default size, on a card that is full, is reserved once that has room. */
 static int reserve_pool(pool *pool) {
     int status = 0;
     if (pool->capacity > pool->facts.available)
         status = fail(ENOMEM, "only %s is free", size_format(pool->facts.available).text);
     while (status == 0 && ballast_is_short(pool))
         status = ballast_add_piece(pool);
+    if (status == -ENOMEM && !pool->is_sized)
+        return 0;
     return status < 0 ? fail_while(status, "cannot reserve %s on %s",
                                    size_format(pool->capacity).text, pool->facts.name)
                       : 0;
@@ -85,6 +87,7 @@ static int reserve_pools(state *state) {
 
 void state_begin(state *state, const daemon_options *options) {
     state->accounts.options = options;
+    state->accounts.ledger.reserves_cards = options->reserve;
     state->accounts.names.ledger = &state->accounts.ledger;
     state->exit_pipe[0] = state->exit_pipe[1] = state->scheduler.events = state->scheduler.timer =
         -1;

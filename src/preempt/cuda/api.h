@@ -3,7 +3,7 @@
 
 #include "device/vendors/cuda_api.h"
 
-typedef void *cu_kernel, *cu_library, *cu_green_context;
+typedef void *cu_kernel, *cu_library, *cu_green_context, *cu_pool, *cu_executable;
 
 typedef struct cu_launch_attribute {
     unsigned id;
@@ -44,7 +44,7 @@ typedef struct cu_array {
     X(CUDA_CARVEOUT, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 9)                        \
     X(CUDA_CLUSTER_WIDTH, CU_FUNC_ATTRIBUTE_REQUIRED_CLUSTER_WIDTH, 11)                            \
     X(CUDA_IGNORED, CU_LAUNCH_ATTRIBUTE_IGNORE, 0)                                                 \
-    X(CUDA_COOPERATIVE, CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 2) \
+    X(CUDA_COOPERATIVE, CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 2)                                        \
     X(CUDA_PRIORITY, CU_LAUNCH_ATTRIBUTE_PRIORITY, 8)                                              \
     X(CUDA_BUFFER, CU_LAUNCH_PARAM_BUFFER_POINTER_AS_INT, 1)                                       \
     X(CUDA_BUFFER_SIZE, CU_LAUNCH_PARAM_BUFFER_SIZE_AS_INT, 2)                                     \
@@ -53,6 +53,10 @@ typedef struct cu_array {
     X(CUDA_SIGNED_8, CU_AD_FORMAT_SIGNED_INT8, 8)                                                  \
     X(CUDA_SIGNED_16, CU_AD_FORMAT_SIGNED_INT16, 9)                                                \
     X(CUDA_HALF, CU_AD_FORMAT_HALF, 16)                                                            \
+    X(CUDA_POOL_RESERVED, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT, 5)                                 \
+    X(CUDA_POOL_USED, CU_MEMPOOL_ATTR_USED_MEM_CURRENT, 7)                                         \
+    X(CUDA_GRAPHS_RESERVED, CU_GRAPH_MEM_ATTR_RESERVED_MEM_CURRENT, 2)                             \
+    X(CUDA_ALLOCATION_NODE, CU_GRAPH_NODE_TYPE_MEM_ALLOC, 10)                                      \
     X(CUDA_ARRAY_UNBACKED, CUDA_ARRAY3D_SPARSE | CUDA_ARRAY3D_DEFERRED_MAPPING, 0xc0)
 
 #define SHIM_CALLS(X)                                                                              \
@@ -83,6 +87,14 @@ typedef struct cu_array {
     X(cu_result, cuEventDestroy_v2, (cu_event))                                                    \
     X(cu_result, cuMemAlloc_v2, (cu_pointer *, size_t))                                            \
     X(cu_result, cuMemFree_v2, (cu_pointer))                                                       \
+    X(cu_result, cuMemFreeAsync, (cu_pointer, cu_stream))                                          \
+    X(cu_result, cuDeviceGetMemPool, (cu_pool *, int))                                             \
+    X(cu_result, cuDeviceGetDefaultMemPool, (cu_pool *, int))                                      \
+    X(cu_result, cuMemPoolGetAttribute, (cu_pool, unsigned, void *))                               \
+    X(cu_result, cuMemPoolTrimTo, (cu_pool, size_t))                                               \
+    X(cu_result, cuDeviceGetGraphMemAttribute, (int, unsigned, void *))                            \
+    X(cu_result, cuDeviceGraphMemTrim, (int))                                                      \
+    X(cu_result, cuGraphUpload, (cu_executable, cu_stream))                                        \
     X(cu_result, cuMemsetD8Async, (cu_pointer, unsigned char, size_t, cu_stream))                  \
     X(cu_result, cuMemcpyAsync, (cu_pointer, cu_pointer, size_t, cu_stream))                       \
     X(cu_result, cuModuleLoadData, (cu_module *, const void *))                                    \

@@ -1,16 +1,18 @@
 /* The records of cards and contexts. */
+#include "base/text.h"
 #include "preempt/cuda/flights.h"
 
 #include <stdlib.h>
 
 static registry cards = REGISTRY, contexts = REGISTRY;
+static _Atomic(card *) newest; /* release and acquire, for the card; written under `making` */
 static pthread_mutex_t making = PTHREAD_MUTEX_INITIALIZER;
 
 static const void *key_of(int device) {
     return as_pointer((uint32_t)device);
 }
 
-static bool identify(int device, char uuid[DEVICE_NAME_CAPACITY], size_t *size) {
+bool card_identify(int device, char uuid[DEVICE_NAME_CAPACITY], size_t *size) {
     cu_uuid id;
     if (api.cuDeviceGetUuid_v2(&id, device) || api.cuDeviceTotalMem_v2(size, device))
         return false;
@@ -20,6 +22,7 @@ static bool identify(int device, char uuid[DEVICE_NAME_CAPACITY], size_t *size) 
 
 static instant tend(void *card) {
     kernels_tend(card);
+    pools_review(card, true);
     instant flights = flights_tend(card), turn = swap_tend();
     return MIN(flights, turn);
 }
@@ -27,13 +30,16 @@ static instant tend(void *card) {
 static card *card_create(int device) {
     char uuid[DEVICE_NAME_CAPACITY];
     size_t size = 0;
-    card *fresh = identify(device, uuid, &size) ? malloc(sizeof *fresh) : NULL;
+    card *fresh = card_identify(device, uuid, &size) ? malloc(sizeof *fresh) : NULL;
     if (!fresh)
         return NULL;
-    *fresh = (card){.handle = device,
+    *fresh = (card){.older = READ(newest),
+                    .handle = device,
+                    .pooling = PTHREAD_MUTEX_INITIALIZER,
                     .lock = PTHREAD_MUTEX_INITIALIZER,
                     .guarding = PTHREAD_MUTEX_INITIALIZER,
                     .order = PTHREAD_RWLOCK_INITIALIZER};
+    text_copy(fresh->uuid, sizeof fresh->uuid, uuid);
     preempt_level level = run_settings()->level ? run_settings()->level : LEVEL_GATE;
     pthread_mutex_lock(&fresh->lock); /* its tender starts before `client` is set */
     fresh->client = client_create(uuid, size, level, tend, fresh);
@@ -45,6 +51,7 @@ static card *card_create(int device) {
     if (level == LEVEL_SLICE)
         client_fall_back(fresh->client, LEVEL_GATE, "CUDA launches cannot be sliced; try guard");
     atexit(clients_stop_tending);
+    atomic_store_explicit(&newest, fresh, memory_order_release);
     return registry_add(&cards, &fresh->key, key_of(device)) ? fresh : NULL;
 }
 
@@ -58,14 +65,8 @@ card *card_of(int device) {
     return found;
 }
 
-allowance allowance_on(int device) {
-    const card *known = registry_find(&cards, key_of(device));
-    char uuid[DEVICE_NAME_CAPACITY] = "";
-    size_t size = 0;
-    if (known)
-        return client_allowance(known->client, swap_is_on());
-    identify(device, uuid, &size);
-    return allowance_without_client(uuid, size);
+card *card_next(const card *card) {
+    return card ? card->older : atomic_load_explicit(&newest, memory_order_acquire);
 }
 
 int ordinal_of(int device) {

@@ -37,7 +37,7 @@ cu_result handle_create_extent(const intercepted *call) {
     if (!fresh)
         return pass_on(call);
     *fresh = (extent){.users = 1, .card = card, .size = call->words[1]};
-    if (!client_charge(card->client, fresh->size)) {
+    if (!card_charge(card, fresh->size)) {
         free(fresh);
         return CUDA_NO_MEMORY;
     }

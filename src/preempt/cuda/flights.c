@@ -115,7 +115,7 @@ static void report(card *card) {
 }
 
 static instant next_poll(const card *card) {
-    return clock_now() + (client_mode(card->client) == SEAT_ALONE ? POLL_ALONE : POLL_WITH_RIVALS);
+    return clock_now() + (client_is_unopposed(card->client) ? POLL_ALONE : POLL_WITH_RIVALS);
 }
 
 static cu_capture_mode lock_and_enter(context *context) {
@@ -133,8 +133,9 @@ static void leave_and_unlock(context *context, cu_capture_mode mode) {
  * can be held must not hide a long launch behind a guess. */
 static bool is_worth_timing(const submission *submission) {
     const launch_note *note = &submission->note;
+    const scheduler_client *client = submission->context->card->client;
     if (!submission->likeness ||
-        (!note->kernel && client_mode(submission->context->card->client) == SEAT_WATCHED))
+        (!note->kernel && client_mode(client) == SEAT_WATCHED && !client_is_unopposed(client)))
         return false;
     instant cost = cost_of(submission->likeness);
     if (cost == NEVER || (note->kernel && note->is_rivalled && cost >= SHORT))

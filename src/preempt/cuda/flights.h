@@ -7,7 +7,8 @@
 /* How much work a stream may have in flight while its job has rivals. */
 #define WINDOW MILLISECOND
 
-/* Commands this short are timed only now and then, and without a rival get an event as rarely. */
+/* Commands this short are timed only now and then, and without a busy rival get an event as rarely.
+ */
 #define SHORT (100 * MICROSECOND)
 
 /* What is in flight may be waiting for something that the program does after this call. */

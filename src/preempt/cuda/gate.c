@@ -87,8 +87,8 @@ static cu_result give(const intercepted *call, cu_stream stream, uint64_t likene
     const twin *twin = launch ? guard_find_twin(card, launch, &submission.note.obstacle) : NULL;
     if (is_capturing(stream))
         return pass_on(call);
-    bool passes = !swap_is_on() && client_mode(card->client) == SEAT_ALONE &&
-                  cost_of(likeness) < SHORT && clock_now() - READ(card->recorded_at) < WINDOW;
+    bool passes = !swap_is_on() && client_is_unopposed(card->client) && cost_of(likeness) < SHORT &&
+                  clock_now() - READ(card->recorded_at) < WINDOW;
     cu_result result = passes ? 0 : gate_enter(&submission);
     if (result)
         return result;
@@ -117,7 +117,8 @@ cu_result handle_launch_graph(const intercepted *call) {
     if (context)
         client_fall_back(context->card->client, LEVEL_GATE, "a graph's launch is one command");
     launch_note note = {kernel_for_graphs(), .obstacle = "is a graph, whose launch is one command"};
-    return give(call, stream_of(call), mix(0, call->words[0]), note, NULL);
+    return pools_admit_graph(call)
+               ?: give(call, stream_of(call), mix(0, call->words[0]), note, NULL);
 }
 
 static cu_result give_launch(const intercepted *call, const kernel_launch *launch) {

@@ -8,22 +8,17 @@
 /* By its address, or an array's handle. */
 typedef struct allocation {
     registered key;
-    cu_context context; /* that it ends with, if any */
+    cu_context context; /* that it ends with */
     card *card;
     uint64_t size;
     carpool_buffer *buffer; /* if it is the pool's, which has then charged it */
 } allocation;
 
 static registry allocations = REGISTRY;
-static _Atomic uint64_t pooled[MAX_DEVICES]; /* by ordinal; relaxed */
-
-static _Atomic uint64_t *pooled_on(int device) {
-    return &pooled[ordinal_of(device) % MAX_DEVICES];
-}
 
 static void allocation_free(allocation *gone) {
     if (gone && gone->buffer) {
-        atomic_fetch_sub_explicit(pooled_on(gone->card->handle), gone->size, memory_order_relaxed);
+        atomic_fetch_sub_explicit(&gone->card->pooled, gone->size, memory_order_relaxed);
         carpool_buffer_close(gone->buffer);
     } else if (gone) {
         client_refund(gone->card->client, gone->size);
@@ -31,27 +26,25 @@ static void allocation_free(allocation *gone) {
     free(gone);
 }
 
-/* The call's first argument is where its result goes. What is ordered on a stream stays the
- * driver's, for freeing pool memory waits for the whole context. */
+/* The call's first argument is where its result goes. */
 static cu_result allocate(const intercepted *call, uint64_t size, bool may_swap) {
     const context *context = size && call->words[0] ? context_of(stream_of(call)) : NULL;
     allocation *fresh = context ? malloc(sizeof *fresh) : NULL;
     if (!fresh)
         return pass_on(call);
-    bool is_ordered = call->hook->stream >= 0;
-    *fresh = (allocation){
-        .context = is_ordered ? NULL : context->handle, .card = context->card, .size = size};
-    int status = may_swap && swap_is_on() && !is_ordered
-                     ? swap_allocate(context->card, size, &fresh->buffer)
-                     : -ENOTSUP;
-    if (status == -ENOMEM || (status < 0 && !client_charge(context->card->client, size))) {
+    *fresh = (allocation){.context = context->handle, .card = context->card, .size = size};
+    int status =
+        may_swap && swap_is_on() ? swap_allocate(context->card, size, &fresh->buffer) : -ENOTSUP;
+    if (status == -ENOMEM && pools_trim(context->card))
+        status = swap_allocate(context->card, size, &fresh->buffer);
+    if (status == -ENOMEM || (status < 0 && !card_charge(context->card, size))) {
         free(fresh);
         return CUDA_NO_MEMORY;
     }
     cu_result result = fresh->buffer ? 0 : pass_on(call);
     if (fresh->buffer) {
         *ARGUMENT(call, 0, void *) = carpool_buffer_address(fresh->buffer);
-        atomic_fetch_add_explicit(pooled_on(context->card->handle), size, memory_order_relaxed);
+        atomic_fetch_add_explicit(&context->card->pooled, size, memory_order_relaxed);
         if (call->id == HOOK_cuMemAllocPitch_v2)
             *ARGUMENT(call, 1, size_t) = round_up(call->words[2], ROW_ALIGNMENT);
     }
@@ -130,37 +123,4 @@ void allocations_forget(cu_context context, bool only_pooled) {
     for (allocation *each;
          (each = registry_take(&allocations, only_pooled ? is_pooled_in : is_in_context, context));)
         allocation_free(each);
-}
-
-/* With --swap, the others make way, so all that the program has not taken itself is free. */
-static void shrink(int device, size_t *unused, size_t *total) {
-    allowance allowed = allowance_on(device);
-    *total = MIN(*total, allowed.limit);
-    if (swap_is_on() && allowed.pool) {
-        uint64_t own = READ(*pooled_on(device));
-        *total = MIN(*total, allowed.pool);
-        *unused = *total - MIN(own, *total);
-    }
-    *unused = MIN(MIN(*unused, *total), (uint64_t)MAX(allowed.left, 0));
-}
-
-cu_result handle_total_memory(const intercepted *call) {
-    cu_result result = pass_on(call);
-    if (result == 0)
-        shrink((int)call->words[1], &(size_t){0}, ARGUMENT(call, 0, size_t));
-    return result;
-}
-
-cu_result handle_free_memory(const intercepted *call) {
-    size_t unused = 0, total = 0;
-    int device = 0;
-    cu_result result = call_driver(call->id, (word[HOOK_WORDS]){(word)&unused, (word)&total})
-                           ?: api.cuCtxGetDevice(&device);
-    if (result)
-        return result;
-    shrink(device, &unused, &total);
-    for (int i = 0; i < 2; i++)
-        if (call->words[i])
-            *ARGUMENT(call, i, size_t) = i ? total : unused;
-    return 0;
 }

@@ -50,9 +50,12 @@ bool is_capturing(cu_stream stream);
 /* A device. It is never freed. */
 typedef struct card {
     registered key;
+    struct card *older; /* see card_next() */
     int handle;
+    char uuid[DEVICE_NAME_CAPACITY];
     scheduler_client *client;
-    pthread_mutex_t lock; /* for the rest, and for its contexts' events */
+    _Atomic uint64_t pooled; /* bytes that --swap has from Carpool's pool; relaxed */
+    pthread_mutex_t lock;    /* for the rest, and for its contexts' events */
     LIST_HEAD(, course) courses;
     unsigned held;               /* threads */
     _Atomic instant recorded_at; /* relaxed */
@@ -64,6 +67,11 @@ typedef struct card {
     /* See kernels.c. */
     SLIST_HEAD(, kernel) kernels;
     instant flushed_at;
+
+    /* See pools.c. */
+    pthread_mutex_t pooling;
+    LIST_HEAD(, driver_pool) pools;
+    instant pools_seen_at;
 } card;
 
 #define SPARE_EVENTS 64
@@ -83,8 +91,9 @@ context *context_of(cu_stream stream);
 /* These two make no record. */
 context *context_find(cu_context handle);
 void context_forget(cu_context handle);
-/* It takes no seat on a card that the program has not used. */
-allowance allowance_on(int device);
+/* The cards that the program has used, starting from NULL. */
+card *card_next(const card *card);
+bool card_identify(int device, char uuid[DEVICE_NAME_CAPACITY], size_t *size);
 int ordinal_of(int device);
 
 /* These bracket our own calls, which must not disturb a capture on another thread. */
@@ -96,6 +105,15 @@ void flights_forget(context *context);
 void scratches_forget(context *context);
 void allocations_forget(cu_context context, bool only_pooled);
 void modules_forget(cu_context context);
+
+/* pools.c. The first is client_charge(), which may also empty the driver's pools to make room. The
+ * second charges the memory of the graph that the call uploads or launches. */
+bool card_charge(card *card, uint64_t bytes);
+cu_result pools_admit_graph(const intercepted *call);
+/* Gives whether that made room. */
+bool pools_trim(card *card);
+/* Refunds what the driver has given back. */
+void pools_review(card *card, bool is_routine);
 
 /* swap.c. Without --swap these do nothing. Between the first two, the program's memory is there. */
 cu_result swap_enter(void);

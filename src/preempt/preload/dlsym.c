@@ -3,6 +3,7 @@
  * libc's looks at its return address, to know whose RTLD_NEXT and RTLD_DEFAULT are meant. So ours
  * is a few instructions that ask where to go, and jump there with the caller's frame untouched. It
  * runs before the sanitizers have started, and so must not allocate. */
+#include "preempt/preload/nvml.h"
 #include "preempt/preload/preload.h"
 
 #include <dlfcn.h>
@@ -55,13 +56,15 @@ static bool is_exempt(const void *caller) {
     Dl_info object;
     const char *name =
         dladdr(caller, &object) && object.dli_fname ? basename(object.dli_fname) : "";
-    return strncmp(name, "libcuda.so", 10) == 0 || strncmp(name, "libcarpool", 10) == 0;
+    return strncmp(name, "libcuda.so", 10) == 0 || strncmp(name, "libnvidia-ml.so", 15) == 0 ||
+           strncmp(name, "libcarpool", 10) == 0;
 }
 
 /* Our own export does not count as found unless there is a driver behind it. */
 static void *find_hooked(void *handle, const char *name) {
-    hook_id id = hook_named(name);
-    void *drivers = (void *)driver_function(id), *ours = (void *)stub_of(id);
+    void *ours = driver_stub_named(name);
+    void *drivers = loaded_function(ours ? DRIVER_LIBRARY : NVML_LIBRARY, name);
+    ours = ours ?: nvml_stub_named(name);
     void *found = real_dlsym()(handle, name);
     if (found == ours && !drivers) {
         /* Volatile, since a tail call would ask on the program's behalf, and find ours again. */
@@ -74,6 +77,7 @@ static void *find_hooked(void *handle, const char *name) {
 __attribute__((used)) symbol_finder *route_dlsym(void *handle, const char *name,
                                                  const void *caller) {
     tell_load_watcher();
-    bool hooked = handle != RTLD_NEXT && hook_named(name) != HOOK_COUNT && !is_exempt(caller);
+    bool hooked = handle != RTLD_NEXT && name &&
+                  (driver_stub_named(name) || nvml_stub_named(name)) && !is_exempt(caller);
     return hooked ? find_hooked : real_dlsym();
 }

@@ -1,6 +1,6 @@
 /* What 'carpool run' preloads into every process of a job. It needs only libc, and does nothing
- * until the CUDA driver is called; then it loads the shim, whose libraries the program never sees.
- * It also tells the OpenCL layer, if that asks, when libraries are loaded. */
+ * until the CUDA driver or NVML is called; then it loads the shim, whose libraries the program
+ * never sees. It also tells the OpenCL layer, if that asks, when libraries are loaded. */
 #pragma once
 
 #include "preempt/hooks.h"
@@ -13,9 +13,12 @@ symbol_finder *real_dlsym(void);
 /* See preempt/loading.h. */
 void tell_load_watcher(void);
 
-/* HOOK_COUNT if that symbol is not intercepted. */
-hook_id hook_named(const char *symbol);
-entry_point *stub_of(hook_id id);
+/* What stands in for a function of the driver, or of NVML. NULL if it is not intercepted. */
+void *driver_stub_named(const char *symbol);
+void *nvml_stub_named(const char *symbol);
 
-/* NULL unless the driver is loaded, and has it. */
-entry_point *driver_function(hook_id id);
+/* NULL unless the library is loaded, and has it. */
+void *loaded_function(const char *library, const char *symbol);
+
+/* Loads the shim. NULL if it cannot, and dlerror() then says why. */
+void *shim_function(const char *symbol);

@@ -2,7 +2,6 @@
 #include "preempt/preload/preload.h"
 
 #include <dlfcn.h>
-#include <limits.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -23,24 +22,15 @@ HOOKS(DEFINE)
 static entry_point *const stubs[] = {HOOKS(ADDRESS)};
 static const char *const symbols[] = {HOOKS(NAME)};
 
-hook_id hook_named(const char *symbol) {
-    hook_id id = symbol && symbol[0] == 'c' && symbol[1] == 'u' ? 0 : HOOK_COUNT;
+void *driver_stub_named(const char *symbol) {
+    hook_id id = symbol[0] == 'c' && symbol[1] == 'u' ? 0 : HOOK_COUNT;
     while (id < HOOK_COUNT && strcmp(symbols[id], symbol) != 0)
         id++;
-    return id;
+    return id < HOOK_COUNT ? (void *)stubs[id] : NULL;
 }
 
-entry_point *stub_of(hook_id id) {
-    return stubs[id];
-}
-
-entry_point *driver_function(hook_id id) {
-    void *driver = dlopen(DRIVER_LIBRARY, RTLD_LAZY | RTLD_NOLOAD);
-    void *function = driver ? real_dlsym()(driver, symbols[id]) : NULL;
-    if (driver)
-        dlclose(driver);
-    dlerror();
-    return (entry_point *)function;
+static entry_point *driver_function(hook_id id) {
+    return (entry_point *)loaded_function(DRIVER_LIBRARY, symbols[id]);
 }
 
 static unsigned pass_on(hook_id id, word *arguments, entry_point *const *unused) {
@@ -51,14 +41,7 @@ static unsigned pass_on(hook_id id, word *arguments, entry_point *const *unused)
 
 /* Nothing else could tell the user that the program is not being scheduled. */
 static shim_entry *load_shim(void) {
-    Dl_info self;
-    char path[PATH_MAX] = SHIM_LIBRARY;
-    const char *slash = dladdr(stubs, &self) ? strrchr(self.dli_fname, '/') : NULL;
-    if (slash)
-        snprintf(path, sizeof path, "%.*s/%s", (int)(slash - self.dli_fname), self.dli_fname,
-                 SHIM_LIBRARY);
-    void *shim = dlopen(path, RTLD_NOW);
-    void *entry = shim ? real_dlsym()(shim, SHIM_ENTRY) : NULL;
+    void *entry = shim_function(SHIM_ENTRY);
     if (!entry)
         dprintf(2, "carpool: CUDA is not being scheduled: %s\n", dlerror());
     return entry ? (shim_entry *)entry : pass_on;

@@ -14,6 +14,7 @@
 
 #define AREAS_SIZE (MAX_TEAMS * sizeof(carpool_area))
 #define ALIGNMENT 256
+#define SPARE_PIECES 4
 
 typedef struct block {
     uint64_t offset, size;
@@ -103,6 +104,26 @@ static void map_peers(const char *call) {
     }
 }
 
+/* Loading a kernel, or pinning memory, may wait for the program's kernels, which may be waiting for
+ * the proxy. So what the proxy needs is made now, and kept for reuse. */
+static int prepare_for_proxy(void *word) {
+    char *pieces[SPARE_PIECES] = {0}, *bulk[SPARE_PIECES] = {0};
+    int status = 0;
+    for (size_t i = 0; i < SPARE_PIECES && status == 0; i++)
+        status =
+            reach_staging_take(card_device, &pieces[i])
+                ?: (world.networked || proxy_is_forced() ? reach_bulk_take(card_device, &bulk[i])
+                                                         : 0);
+    for (size_t i = 0; i < SPARE_PIECES; i++) {
+        reach_staging_give(card_device, pieces[i]);
+        reach_bulk_give(card_device, bulk[i]);
+    }
+    if (status == 0 && reach_has_atomics(card_device))
+        status = reach_atomic(card_device, &(word_change){word, CARPOOL_FETCH, .width = 8},
+                              &(uint64_t){0});
+    return status;
+}
+
 static int connect_kernels(const char *call, double tick) {
     carpool_window *windows = require_memory(call, world.size, sizeof *windows);
     for (int pe = 0; pe < (int)world.size; pe++) {
@@ -118,10 +139,8 @@ static int connect_kernels(const char *call, double tick) {
                    .tick = tick};
     int status = bridge_open(CARD_BRIDGE, made, &draft, windows);
     free(windows);
-    /* Loading the kernel for the host's atomics could wait for the program's, so it is done now. */
-    if (status == 0 && reach_has_atomics(card_device))
-        status = reach_atomic(card_device, &(word_change){made.world, CARPOOL_FETCH, .width = 8},
-                              &(uint64_t){0});
+    if (status == 0)
+        status = prepare_for_proxy(made.world);
     pthread_mutex_lock(&lock);
     some_untold = true;
     pthread_mutex_unlock(&lock);

@@ -94,6 +94,7 @@ struct carpool_remote {
     int failure; /* ours, to take its offer or to attach again */
     fd_list fds;
     char reason[160];
+    char *transport_reason; /* NULL if it got the fastest */
 
     max_align_t state[]; /* see STATE_OF() */
 };

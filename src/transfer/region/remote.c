@@ -7,6 +7,7 @@
 #include "transfer/region/region.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 int remote_create(carpool_peer *peer, const char *name, carpool_remote **created) {
     link_remotes *remotes = remotes_of(peer);
@@ -60,30 +61,43 @@ void remote_settle(carpool_remote *remote) {
     remote->attached = remote->owes_suspension = remote->owes_release = false;
 }
 
+static int try_transport(carpool_remote *remote, const transport *transport, instant deadline,
+                         char reasons[ERROR_CAPACITY]) {
+    int status = transport->attach(remote, deadline);
+    if (status != 0 && (remote->suspended || (gate_ticket(remote->gate) & TICKET_SUSPENDED)))
+        return fail(ENOENT, "that region is asleep"); /* which is no reason for a slower one */
+    remote->transport = status == 0 ? transport : NULL;
+    remote->stays_mapped =
+        transport->maps && !(remote->offer.flags & (OFFER_ON_CARD | OFFER_SUSPENDS));
+    if (status == 0) {
+        LOG(INFO, TRANSFER, "the region \"%s\" of %s gets %s", remote->name, remote->peer->address,
+            transport->name);
+        return 0;
+    }
+    LOG(WARNING, TRANSFER, "the region \"%s\" of %s cannot get %s: %s", remote->name,
+        remote->peer->address, transport->name, carpool_error());
+    text_append(reasons, ERROR_CAPACITY, "%s%s: %s", *reasons ? "\n" : "", transport->name,
+                carpool_error());
+    return status;
+}
+
 static int attach(carpool_remote *remote, instant deadline) {
     if (remote->transport)
         return remote->transport->attach(remote, deadline);
     const transport *forced = remote->peer->forced;
+    const transport *const *all = remote->peer->engine->services->transports;
+    char reasons[ERROR_CAPACITY] = "";
+    if (forced && forced != *all)
+        text_format(reasons, sizeof reasons, "%s was forced", forced->name);
     int status = -ENOTSUP;
-    for (const transport *const *each = remote->peer->engine->services->transports;
-         *each && (status == -ENOTSUP || status == -EPERM); each++) {
-        if (forced && *each != forced)
-            continue;
-        status = (*each)->attach(remote, deadline);
-        if (status != 0 && (remote->suspended || (gate_ticket(remote->gate) & TICKET_SUSPENDED)))
-            return fail(ENOENT, "that region is asleep"); /* which is no reason for a slower one */
-        remote->transport = status == 0 ? *each : NULL;
-        remote->stays_mapped =
-            (*each)->maps && !(remote->offer.flags & (OFFER_ON_CARD | OFFER_SUSPENDS));
-        if (status == 0)
-            LOG(INFO, TRANSFER, "the region \"%s\" of %s gets %s", remote->name,
-                remote->peer->address, (*each)->name);
-        else
-            LOG(WARNING, TRANSFER, "the region \"%s\" of %s cannot get %s: %s", remote->name,
-                remote->peer->address, (*each)->name, carpool_error());
-    }
+    for (const transport *const *each = all; *each && (status == -ENOTSUP || status == -EPERM);
+         each++)
+        status =
+            forced && *each != forced ? status : try_transport(remote, *each, deadline, reasons);
     if (status < 0 && forced)
         error_prepend("the transport \"%s\" was forced, but cannot serve", forced->name);
+    if (status == 0 && *reasons)
+        remote->transport_reason = strdup(reasons);
     return status;
 }
 
@@ -141,6 +155,7 @@ void remote_drop(carpool_remote *remote) {
     fd_list_close(&remote->fds);
     link_drop_user(remote->peer);
     free(remote->metadata);
+    free(remote->transport_reason);
     free(remote);
 }
 
@@ -177,6 +192,12 @@ carpool_access carpool_remote_access(const carpool_remote *remote) {
 
 const char *carpool_remote_transport(const carpool_remote *remote) {
     return remote->transport->name;
+}
+
+const char *carpool_remote_transport_reason(const carpool_remote *remote) {
+    if (remote->transport == *remote->peer->engine->services->transports)
+        return NULL;
+    return remote->transport_reason ? remote->transport_reason : "the process was out of memory";
 }
 
 const void *carpool_remote_metadata(const carpool_remote *remote, size_t *size) {

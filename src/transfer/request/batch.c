@@ -43,7 +43,7 @@ bool batch_take(carpool_request *request, batch *taken) {
 }
 
 int batch_move(const batch *batch) {
-    return reach_scatter(batch->layers->local->card, batch->orders, batch->order_count);
+    return reach_scatter(batch->layers->local->card, batch->orders, batch->order_count, false);
 }
 
 void batch_clear(batch *batch) {

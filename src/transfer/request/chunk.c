@@ -86,5 +86,5 @@ int staging_copy(const device *card, const struct iovec *parts, size_t count, ch
     }
     for (size_t i = 0; !card && i < order_count; i++)
         memcpy(orders[i].to, orders[i].from, orders[i].size);
-    return card ? reach_scatter(card, orders, order_count) : 0;
+    return card ? reach_scatter(card, orders, order_count, true) : 0;
 }

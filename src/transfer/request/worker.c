@@ -3,8 +3,6 @@
 
 #define GATE_REFUSED 1
 
-_Static_assert(WORKER_CHUNK <= STAGING_SIZE, "a chunk fits in a piece of staging");
-
 typedef struct workers {
     unsigned count;
     request_queue queue;
@@ -24,7 +22,8 @@ static int move(chunk *chunk) {
         return transport->move(chunk);
     struct iovec parts[CHUNK_PIECES];
     char *piece = NULL;
-    int status = reach_staging_take(far ? far : near, &piece);
+    bool is_bulk = chunk->size > STAGING_SIZE;
+    int status = (is_bulk ? reach_bulk_take : reach_staging_take)(far ? far : near, &piece);
     if (status < 0)
         return status;
     chunk_redirect(chunk, piece, parts);
@@ -34,7 +33,7 @@ static int move(chunk *chunk) {
         status = transport->move(chunk);
     if (status == 0 && !chunk->write)
         status = staging_copy(near, parts, chunk->count, piece, false);
-    reach_staging_give(far ? far : near, piece);
+    (is_bulk ? reach_bulk_give : reach_staging_give)(far ? far : near, piece);
     return status;
 }
 
@@ -83,13 +82,19 @@ static int signal_inside_gate(const layer *layer, const frame_atomic *atomic, ui
     return status;
 }
 
+/* Each chunk that is staged costs a call and a wait, so those are larger. */
+static uint64_t next_chunk_limit(const carpool_request *request) {
+    const layer *layer = &request->layers[request->next_layer];
+    return layer->local->card || layer->remote->card ? BULK_STAGING_SIZE
+                                                     : layer->remote->transport->chunk_limit;
+}
+
 void worker_step(carpool_request *request) {
     chunk chunk;
     batch batch;
     bool copies = request_has_bytes_left(request), batched = batch_take(request, &batch);
     if (copies && !batched) {
-        request_take_chunk(
-            request, request->layers[request->next_layer].remote->transport->chunk_limit, &chunk);
+        request_take_chunk(request, next_chunk_limit(request), &chunk);
     } else if (!copies) {
         chunk.layer = &request->layers[request->layer_count];
         request->signals = false;

@@ -226,7 +226,7 @@ static void run_thread(execution *job, block *block, thread *thread, uint64_t mo
     thread->registers[TIMER] = job->time++;
     for (; most && !thread->exited && !thread->barrier && !job->failed; most--) {
         const instruction *next = &job->routine->instructions[thread->next++];
-        if (++thread->age == ENDLESS)
+        if (++thread->age == ENDLESS && !getenv("CARPOOL_DOUBLE_PATIENT"))
             refuse(job, next, "a kernel ends");
         else if (value_of(thread, next->condition) & 1)
             execute(job, block, thread, next);

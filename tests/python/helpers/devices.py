@@ -176,6 +176,8 @@ def queue_fill(device, memory, value):
 _RUN = """
 import importlib, traceback
 try:
+    if arguments.get("place", "cpu") != "cpu":
+        importlib.import_module("host_kernels").start()
     getattr(importlib.import_module(module), name).__wrapped__(**arguments)
 except BaseException:
     raise AssertionError(traceback.format_exc()) from None

@@ -199,7 +199,11 @@ def test_kernels_use_host_memory_in_place(device):
         queue_fill(device, memory, 3)()
         assert bytes(memory) == bytes([3]) * memory.size
     sealed = carpool.publish("sealed", {"a": bytes(4096), "b": b"abc"})
-    assert sealed.tensors()["b"].device_address(device) == sealed.device_address(device) + 4096
+    if device.kind in ("hip", "ascend"):
+        with pytest.raises(OSError, match="can pin only writable memory"):
+            sealed.device_address(device)
+    else:
+        assert sealed.tensors()["b"].device_address(device) == sealed.device_address(device) + 4096
     if device.is_card:
         with pytest.raises(OSError, match=f"address on {device}"):
             pinned = carpool.alloc(MIB)

@@ -155,6 +155,23 @@ def test_cuda_compiles_for_two_cards_and_refuses_to_run_without_one(tmp_path):
     assert "shmemx_gpu_init: " in launch(2, program, status=1, **found)[1]
 
 
+@pytest.mark.kinds("cuda")
+def test_no_launch_has_to_load_its_kernel_and_a_long_put_fills_the_card(device, place, folder):
+    if not device.is_double:
+        pytest.skip("it looks inside the double")
+    program, runtime = folder / "streams", os.environ["LD_PRELOAD"]
+    options = ["-cudart=none", "-arch=sm_90", f"-I{PACKAGE}/include/carpool-shmem", "-o", program]
+    options += [f"-L{TOOLKIT}/lib", "-l:libcudart.so.13", f"-L{PACKAGE}/lib"]
+    source = SOURCES / "kernels" / "streams.cu"
+    nvcc = [TOOLKIT / "bin" / "nvcc", *options, source, "-l:libcarpool-shmem.so.1"]
+    subprocess.check_call(nvcc, env={**os.environ, "LD_PRELOAD": ""})
+    libraries = f"{PACKAGE}/lib:{os.environ['LD_LIBRARY_PATH']}"
+    launch(1, program, LD_LIBRARY_PATH=libraries, LD_PRELOAD=runtime)
+    grids = (folder / "cards" / "grids").read_text().split()
+    assert grids[-7:] == ["1", "3", "1", "1024", "257", "1024", "1"]
+    assert not (folder / "cards" / "lazy").exists()
+
+
 @pytest.mark.skipif(not shutil.which("hipcc"), reason="needs hipcc")
 def test_the_same_source_compiles_as_hip(tmp_path):
     source, headers = SOURCES / "kernels" / "gpu.cu", PACKAGE / "include" / "carpool-shmem"

@@ -19,7 +19,10 @@ def test_the_hooks_agree_with_the_header():
         point = points[hook.name, hook.version, "_pt" in hook.symbol]
         assert point.symbol == hook.symbol and len(point.parameters) <= 16
         streams = [at for at, text in enumerate(point.parameters) if "CUstream " in text]
-        if hook.handler in ("work", "launch", "launch_cooperative", "launch_graph", "allocate"):
+        if (
+            hook.handler in ("work", "launch", "launch_cooperative", "launch_graph")
+            or "allocate" in hook.handler
+        ):
             assert streams == [hook.stream][: hook.stream + 1], hook
         assert hook.stream < 0 or hook.stream in streams, hook
         assert hook.size < 0 or "size_t " in point.parameters[hook.size], hook
@@ -37,7 +40,8 @@ def test_every_launch_copy_and_fill_in_the_header_is_hooked():
 
 
 def test_each_of_them_is_held_on_every_kind_of_stream(spawn, device):
-    written = {"cuMemcpyAsync", "cuMemsetD8Async"}  # the double refuses the others when let through
+    # The double refuses the others when they are let through.
+    written = {"cuMemcpyAsync", "cuMemsetD8Async", "cuMemcpyBatchAsync_v2"}
     symbols = [h.symbol for h in hooks() if h.handler == "work" and h.symbol not in written]
     child = start(spawn, device, "--priority", "low")
     child("""
@@ -55,6 +59,9 @@ actions = [lambda name=name: getattr(driver, name)(*[None] * 14) for name in sym
 for on in stream, LEGACY, PER_THREAD:
     actions.append(lambda on=on: call(driver, "cuMemsetD8Async", word, 0, 4, on))
     actions.append(lambda on=on: call(driver, "cuMemcpyAsync", word, other.address, 4, on))
+batch = [ctypes.byref(ctypes.c_uint64(each)) for each in (word, other.address, 4)]
+batch += [1, struct.pack("I20x", 1), ctypes.byref(ctypes.c_size_t()), 1, stream]
+actions.append(lambda: call(driver, "cuMemcpyBatchAsync_v2", *batch))
 for on in stream, 0, LEGACY, PER_THREAD:
     actions.append(lambda on=on: call(driver, "cuGraphLaunch", graph, on))
     for how in "Kernel", "Kernel_ptsz", "KernelEx", "CooperativeKernel":
@@ -73,7 +80,7 @@ time.sleep(0.3)""",
     reaches(child, "held")
     assert child("len(ended), launched()") == (0, [])
     rival("programs.vacate()")
-    assert child("[each.join() for each in threads] and len(ended)") == len(symbols) + 26
+    assert child("[each.join() for each in threads] and len(ended)") == len(symbols) + 27
     assert child("len(launched())") == 20
 
 
@@ -151,3 +158,26 @@ from cuda.bindings import driver
 driver.cuInit(0)
 print(driver.cuDeviceTotalMem(driver.cuDeviceGet(0)[1])[1] >> 20)"""
     assert subprocess.check_output([*run("--memory", "48M"), sys.executable, "-c", code]) == b"48\n"
+
+
+ASK_NVML = """
+import ctypes, struct
+nvml, sizes = ctypes.CDLL("libnvidia-ml.so.1"), []
+nvml.nvmlInit_v2()
+for index in 0, 1:
+    nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(card := ctypes.c_void_p()))
+    first, second = (ctypes.c_uint64 * 3)(), (ctypes.c_uint64 * 5)(2 << 24 | 40)
+    assert not nvml.nvmlDeviceGetMemoryInfo(card, first)
+    assert not nvml.nvmlDeviceGetMemoryInfo_v2(card, second)
+    assert list(first) == [second[1], second[3], second[4]]
+    sizes.append([each >> 20 for each in first])
+"""
+
+
+def test_nvml_shows_the_quota_of_each_card(spawn, device):
+    child = spawn(run("--memory", "cuda:0=48M"))
+    child(ASK_NVML)  # before the driver is even loaded
+    assert child("sizes") == [[48, 48, 0], [512, 512, 0]]
+    child("import devices; devices.Ordinary(device, 20 << 20)", device=device)
+    child(ASK_NVML)
+    assert child("sizes")[0] == [48, 28, 20]

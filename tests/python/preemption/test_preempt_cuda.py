@@ -4,6 +4,7 @@ import mmap
 import re
 import struct
 import subprocess
+import sys
 
 import pytest
 
@@ -183,7 +184,6 @@ def test_every_allocator_is_held_to_the_quota(spawn, device):
     for taking, freeing in [
         ("'cuMemAlloc_v2', size", "'cuMemFree_v2', kept"),
         ("'cuMemAllocManaged', size, 1", "'cuMemFree_v2', kept"),
-        ("'cuMemAllocAsync', size, stream", "'cuMemFreeAsync', kept, stream"),
         ("'cuMemAllocPitch_v2', byref(c_void_p()), 4096, size >> 12, 4", "'cuMemFree_v2', kept"),
         (
             "'cuArrayCreate_v2', struct.pack('QQII', 4096, size >> 12, 1, 1)",
@@ -195,6 +195,65 @@ def test_every_allocator_is_held_to_the_quota(spawn, device):
         assert child(f"take({taking}), sizes()", size=20 * MIB) == (0, (12, 32)), taking
         assert row_of(child)["resident"] == 20 * MIB
         assert child(f"call(driver, {freeing}) or sizes()") == (32, 32)
+
+
+def test_what_the_drivers_pools_keep_counts_and_is_given_up_for_others(spawn, device, double):
+    child = program(spawn, device, "--memory", "32M")
+    child(TAKE + "\ncall(driver, 'cuMemFree_v2', word)")
+    assert child("take('cuMemAllocAsync', 34 << 20, stream)") == NO_MEMORY
+    for size in 10, 20, 30:  # none fits in what the pool has kept of the last
+        assert child("take('cuMemAllocAsync', size << 20, stream)", size=size) == 0
+        child("call(driver, 'cuMemFreeAsync', kept, stream)")
+        assert 512 * MIB - free_on_card_of(device) == row_of(child)["resident"] <= 32 * MIB
+    assert child("sizes(), take('cuMemAlloc_v2', 20 << 20), sizes()") == ((2, 32), 0, (12, 32))
+
+
+def test_a_pool_is_charged_on_its_own_card_until_it_has_really_gone(spawn, device, double):
+    child = program(spawn, device, "--memory", "cuda:0=32M")
+    child(TAKE + "\ncall(driver, 'cuMemFree_v2', word)")
+    child("pools = [made('cuMemPoolCreate', struct.pack('4I72x', 1, 0, 1, i)) for i in (0, 1)]")
+    assert child("take('cuMemAllocFromPoolAsync', 40 << 20, pools[1], stream)") == 0
+    assert child("take('cuMemAllocFromPoolAsync', 20 << 20, pools[0], stream)") == 0
+    assert child("call(driver, 'cuMemPoolDestroy', pools[0]) or sizes()") == (12, 32)
+    assert child("call(driver, 'cuMemFreeAsync', kept, stream) or sizes()") == (32, 32)
+
+
+def free_on_card_of(device):
+    code = f"import devices; print(devices.free_on_card(devices.Device('{device}')))"
+    return int(subprocess.check_output([sys.executable, "-c", code]))
+
+
+def test_a_graphs_own_memory_is_held_to_the_quota(spawn, device):
+    child = program(spawn, device, "--memory", "256M")
+    child(TAKE)
+    child("""
+def launch(size):
+    call(driver, "cuStreamBeginCapture_v2", stream, 0)
+    assert take("cuMemAllocAsync", size, stream) == 0
+    call(driver, "cuMemFreeAsync", kept, stream)
+    call(driver, "cuStreamEndCapture", stream, byref(graph := c_void_p()))
+    ready = c_void_p(made("cuGraphInstantiateWithFlags", graph, 0))
+    return driver.cuGraphLaunch(ready, c_void_p(stream))""")
+    assert child("launch(300 << 20)") == NO_MEMORY and child("sizes()")[0] > 200
+    assert child("launch(128 << 20)") == 0 and child("sizes()")[0] <= 128
+
+
+def test_an_idle_rival_adds_no_calls_to_the_urgent_jobs_launches(spawn, device, double):
+    urgent = program(spawn, device, "--priority", "high")
+    urgent("""
+function, values = load(b"\\x7fELF"), Values()
+def count():
+    before = driver.double_entries()
+    for _ in range(2000):
+        call(driver, "cuLaunchKernel", function, *[1] * 6, 0, stream, None, None)
+    call(driver, "cuStreamSynchronize", stream)
+    return driver.double_entries() - before""")
+    alone = min(urgent("count()") for _ in range(5))
+    rival = program(spawn, device, "--priority", "low")
+    rival("blink()")
+    reaches(rival, "idle")
+    beside = min(urgent("count()") for _ in range(5))
+    assert beside <= 1.1 * alone
 
 
 def test_the_quota_is_the_whole_trees_and_ends_with_a_context(spawn, device):

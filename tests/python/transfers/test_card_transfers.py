@@ -104,10 +104,6 @@ def every_pairing(far, device, forced):
         near = make(own, device)
         mine = engine.register(near)
         for kind, transport in expected.items():
-            if forced == "ucx" and kind in ("pool", "ordinary"):
-                with pytest.raises(OSError, match=f"UCX has no support for {device.kind}"):
-                    peer.region(kind)
-                continue
             found = exchange(peer, near, mine, far, kind, seed * 10 + len(kind))
             assert found == (forced or transport) or (kind, found) == ("plain", "tcp")
 
@@ -165,6 +161,36 @@ def test_thousands_of_blocks_in_many_layers_take_a_few_calls(device, drive):
     drive(layers_of_blocks, device)
 
 
+def bulk(far, device):
+    size, block = 64 * MIB, 16 * KIB
+    far("engine = carpool.TransferEngine(); memory = carpool.alloc(size, on)", size=size, on=device)
+    far("engine.register(memory, 'bulk', 'rw'); None")
+    engine, near = carpool.TransferEngine(), carpool.alloc(size, device)
+    peer, mine = engine.connect(far("engine.address")), engine.register(near)
+    theirs, ids = peer.region("bulk"), np.random.default_rng(1).permutation(size // block)
+    near.write(data := noise(size))
+    driver = device.driver()
+
+    def count(request, *arguments):
+        before = driver.double_entries(), driver.double_waits()
+        request(*arguments).wait()
+        return driver.double_entries() - before[0], driver.double_waits() - before[1]
+
+    peer.write(mine, theirs, [(0, 0, 8)]).wait()
+    whole = count(peer.write, mine, theirs, [(0, 0, size)])
+    assert whole[0] <= 20 and whole[1] == 1 and far("memory.read()") == data, whole
+    scattered = count(peer.write_blocks, mine.blocks(block), ids, theirs.blocks(block), range(4096))
+    assert scattered[0] <= 100 or device.kind == "ascend", scattered
+    assert far("memory.read()") == np.frombuffer(data, np.uint8).reshape(-1, block)[ids].tobytes()
+
+
+def test_64_mib_take_one_wait_and_4096_blocks_under_100_calls(device, drive, restart):
+    if not device.is_double:
+        pytest.skip("only a double counts its calls")
+    restart("--pool", "host=1G", "--pool", f"{device}=200M")
+    drive(bulk, device)
+
+
 def host_memory_named_as_the_cards(far, device):
     engine, data = carpool.TransferEngine(), np.frombuffer(noise(KIB), np.uint8)
     peer = engine.connect(serve(far, device))
@@ -195,13 +221,37 @@ def test_two_cards_exchange_directly_or_through_the_host(device, drive, apart):
     drive(between_cards, device, Device(f"{device.kind}:1"), "mapped", **environment)
 
 
-def test_a_card_that_this_process_cannot_see_is_reached_by_tcp(device, spawn):
-    variable = f"{'ASCEND_RT' if device.kind == 'ascend' else device.kind.upper()}_VISIBLE_DEVICES"
-    far, near = spawn(), spawn(**{variable: ""})
+def visible(device, cards):
+    vendor = "ASCEND_RT" if device.kind == "ascend" else device.kind.upper()
+    return {f"{vendor}_VISIBLE_DEVICES": cards}
+
+
+@pytest.mark.kinds("cuda", "hip")
+@pytest.mark.parametrize("apart", [{}, {"CARPOOL_DOUBLE_APART": "1"}], ids=["linked", "apart"])
+def test_processes_that_each_see_their_own_card_map_the_others_or_say_why(device, spawn, apart):
+    if not device.is_double:
+        pytest.skip("needs two cards")
+    far, near = spawn(**visible(device, "1")), spawn(**visible(device, "0"), **apart)
+    near("engine = carpool.TransferEngine(); peer = engine.connect(to)", to=serve(far, device))
+    near("(memory := carpool.alloc(len(data), on)).write(data)", data=noise(MIB), on=device)
+    for kind in "pool", "ordinary":
+        near(
+            "peer.write(engine.register(memory), peer.region(kind), [(0, 5, len(data))]).wait()",
+            kind=kind,
+        )
+        assert far("memory[kind].read()[5:][: 1 << 20]", kind=kind) == noise(MIB)
+        transport, reason = near("peer.region(kind).transport, peer.region(kind).transport_reason")
+        assert transport == ("tcp" if apart else "mapped"), reason
+        assert reason.startswith("mapped: ") if apart else reason is None
+
+
+def test_a_process_that_sees_no_card_reaches_one_by_tcp(device, spawn):
+    far, near = spawn(), spawn(**visible(device, ""))
     near("engine = carpool.TransferEngine(); peer = engine.connect(to)", to=serve(far, device))
     near("theirs = peer.region('pool')")
     near("peer.write(engine.register(b'abc'), theirs, [(0, 5, 3)]).wait()")
     assert (near("theirs.transport"), far("memory['pool'].read(5, 3)")) == ("tcp", b"abc")
+    assert "cannot use the region's card" in near("theirs.transport_reason")
     with pytest.raises(OSError, match="cannot use the region's card"):
         near("engine.connect(to, 'mapped').region('pool')")
 

@@ -8,11 +8,12 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import carpool
-from pairs import SIZE, Pair
-from support import needs_root
+from pairs import SIZE, Pair, noise
+from support import MIB, needs_root
 
 pytestmark = pytest.mark.slow
 
@@ -97,3 +98,37 @@ def test_a_target_outlives_a_write_that_was_given_up_while_it_was_stopped(spawn)
         pair.write([(0, 0, SIZE)], deadline=0.1).wait()
     pair.far.resume()
     pair.far("region.fence(timeout=30); time.sleep(0.1)")
+
+
+# As an RDMA adapter does, which UCX always asks for the right to write.
+REFUSE_READ_ONLY = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <sys/mman.h>
+#include <ucp/api/ucp.h>
+ucs_status_t ucp_mem_map(ucp_context_h context, const ucp_mem_map_params_t *what, ucp_mem_h *made) {
+    typeof(ucp_mem_map) *real = dlsym(dlopen("libucp.so.0", RTLD_LAZY), "ucp_mem_map");
+    void *page = (void *)((uintptr_t)what->address & -4096L);
+    return madvise(page, 1, MADV_POPULATE_WRITE) ? UCS_ERR_IO_ERROR : real(context, what, made);
+}"""
+
+
+def test_what_ucx_cannot_register_is_staged_on_either_side(spawn, folder):
+    build = ["cc", "-xc", "-", "-shared", "-fPIC", "-o", folder / "adapter.so"]
+    subprocess.run(build, input=REFUSE_READ_ONLY, text=True, check=True)
+    data, size = noise(2, 20 * MIB), 20 * MIB
+    carpool.publish("sealed", {"bytes": data}).close()
+    far, near = (spawn(LD_PRELOAD=str(folder / "adapter.so")) for _ in range(2))
+    for each in far, near:
+        each("engine, plain = carpool.TransferEngine(), np.zeros(size, np.uint8)", size=size)
+        each("sealed = engine.register(carpool.open('sealed'), 'sealed')")
+        each("mine = engine.register(plain, 'plain', 'rw')")
+    near("peer = engine.connect(to, 'ucx')", to=far("engine.address"))
+    near("peer.read(mine, peer.region('sealed'), [(0, 0, size)]).wait()")
+    near("peer.write(sealed, peer.region('plain'), [(0, 0, size)]).wait()")
+    assert near("peer.region('sealed').transport") == "ucx"
+    assert all(np.array_equal(each("plain"), data) for each in (far, near))
+    ids = np.random.default_rng(1).permutation(size // 4096)
+    near("blocks = mine.blocks(4096), range(len(ids)), peer.region('sealed').blocks(4096)", ids=ids)
+    near("peer.read_blocks(*blocks, ids).wait()")
+    assert np.array_equal(near("plain"), data.reshape(-1, 4096)[ids].ravel())

@@ -93,6 +93,37 @@ static void use_streams(long *words, long *plain) {
     CHECK(read_word(plain) == size * (size + 1) / 2);
 }
 
+// Long enough for many blocks, and of a size that no wide word divides.
+static void put_on_stream_widely(long *words) {
+    const size_t length = (1 << 20) + 3;
+    int me = shmem_my_pe(), size = shmem_n_pes();
+    static char seen[length];
+    char *from = (char *)shmemx_gpu_malloc(length), *to = (char *)shmemx_gpu_malloc(length);
+    SUCCEEDS(CARPOOL_GPU(Memset)(from, me + 1, length));
+    SUCCEEDS(shmemx_putmem_signal_on_stream(to, from, length, (uint64_t *)words, 7,
+                                            SHMEM_SIGNAL_SET, (me + 1) % size, 0));
+    SUCCEEDS(shmemx_signal_wait_until_on_stream((uint64_t *)words, SHMEM_CMP_EQ, 7, 0));
+    SUCCEEDS(shmemx_getmem_on_stream(from, to, length, me, 0));
+    SUCCEEDS(CARPOOL_GPU(DeviceSynchronize)());
+    SUCCEEDS(CARPOOL_GPU(Memcpy)(seen, from, length, CARPOOL_GPU(MemcpyDeviceToHost)));
+    for (char each : seen)
+        CHECK(each == (me + size - 1) % size + 1);
+}
+
+// The second kernel's first launch comes while the first waits for it.
+__global__ void release(uint64_t *signal) {
+    shmem_uint64_atomic_set(signal, 1, shmem_my_pe());
+}
+
+static void launch_beside_a_waiter(long *words) {
+    shmemx_gpu_stream_t streams[2];
+    for (shmemx_gpu_stream_t &each : streams)
+        SUCCEEDS(CARPOOL_GPU(StreamCreate)(&each));
+    SUCCEEDS(shmemx_signal_wait_until_on_stream((uint64_t *)words, SHMEM_CMP_EQ, 1, streams[0]));
+    release<<<1, 1, 0, streams[1]>>>((uint64_t *)words);
+    SUCCEEDS(CARPOOL_GPU(DeviceSynchronize)());
+}
+
 static void answer_a_host(long *words) {
     long *hosts = &on_host;
     int last = shmem_n_pes() - 1;
@@ -113,7 +144,7 @@ int main(int argc, char **) {
     int size = shmem_n_pes(), cards = 0;
     if (CARPOOL_GPU(GetDeviceCount)(&cards) == CARPOOL_GPU(Success))
         SUCCEEDS(CARPOOL_GPU(SetDevice)(shmem_my_pe() % cards));
-    if (shmemx_gpu_init(WORDS * sizeof(long)))
+    if (shmemx_gpu_init(WORDS * sizeof(long) + (4 << 20)))
         return 1;
     long *words = (long *)shmemx_gpu_malloc(WORDS * sizeof(long));
     SUCCEEDS(CARPOOL_GPU(Malloc)(&plain, WORDS * sizeof(long)));
@@ -124,7 +155,11 @@ int main(int argc, char **) {
         KERNELS(RUN)
         RUN(warps)
         use_streams(words, plain);
+        clear(words, plain);
+        put_on_stream_widely(words);
     }
+    clear(words, plain);
+    launch_beside_a_waiter(words);
     clear(words, plain);
     answer_a_host(words);
     shmem_finalize();

@@ -141,7 +141,8 @@ static char *side_of(const chunk *chunk, size_t piece, bool remote) {
 static int move_on_card(const chunk *chunk) {
     copy_order orders[CHUNK_PIECES];
     chunk_list_orders(chunk, orders);
-    return reach_scatter(chunk->remote->card, orders, chunk->count);
+    return reach_scatter(chunk->remote->card, orders, chunk->count,
+                         chunk->layer->local->card != chunk->remote->card);
 }
 
 static int move(const chunk *chunk) {
@@ -166,8 +167,9 @@ static int move(const chunk *chunk) {
 transport mapped_transport = {
     .service = {.sizes = {[OF_ENGINE] = sizeof(budget),
                           [OF_LINK] = sizeof(uint64_t),
-                          [OF_REGION] = sizeof(grant_offer),
+                          [OF_REGION] = sizeof(lending),
                           [OF_REMOTE] = sizeof(mapping)},
+                .handlers = {[FRAME_ASK_PIECE] = on_ask_piece, [FRAME_PIECE] = on_piece},
                 .start = start},
     .name = "mapped",
     .stays_on_machine = true,
@@ -175,6 +177,7 @@ transport mapped_transport = {
     .chunk_limit = WORKER_CHUNK,
     .prepare = loan_prepare,
     .offer = offer,
+    .withdraw = loan_withdraw,
     .attach = attach,
     .warm_up = populate,
     .detach = detach,

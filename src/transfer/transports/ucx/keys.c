@@ -18,13 +18,15 @@ void ucx_detach(carpool_remote *remote) {
 
 int ucx_attach(carpool_remote *remote, instant deadline) {
     carpool_peer *peer = remote->peer;
-    if (!ucx_is_allowed(peer) || !(peer->forced || (peer->flags_of_both & HELLO_RDMA)))
+    if (!peer->forced && !(peer->flags_of_both & HELLO_RDMA))
+        return fail(ENOTSUP, "it is for two machines that both have an active RDMA port");
+    if (!ucx_is_allowed(peer))
         return fail(ENOTSUP, "the peer refuses it: it is another user, or is set to another "
                              "transport");
     ucx_remote *own = *attachment_of(remote) = calloc(1, sizeof *own);
     if (!own)
         return fail_no_memory();
-    link_send(peer, (frame_header){.kind = FRAME_ASK_KEY, .grant = remote->id}, NULL);
+    link_send(peer, (frame_header){.kind = FRAME_ASK_KEY, .grant = remote->id, .value = 1}, NULL);
     deadline = MAX(deadline, clock_now() + TIME_TO_SET_UP);
     int status = 0;
     while (status == 0 && !own->done && remote->listed)
@@ -44,7 +46,8 @@ bool on_ask_key(carpool_peer *peer, frame *frame) {
     if (!ucx_is_allowed(peer))
         return false;
     if (grant) { /* else it has been revoked, and the peer will hear */
-        *asks_key(grant) = ucx_link_of(peer)->has_keys = true;
+        *ucx_grant_of(grant) = (ucx_grant){true, frame->header.value & 1};
+        ucx_link_of(peer)->has_keys = true;
         ucx_schedule(peer);
     }
     return true;
@@ -73,6 +76,7 @@ bool on_key(carpool_peer *peer, frame *frame) {
     if (own->arrived || (!header->status && (!header->count || header->count >= header->size)))
         return false;
     own->arrived = true;
+    own->has_window = header->kind == FRAME_WINDOW_KEY;
     own->address = header->value;
     own->address_size = header->count;
     own->body = calloc(1, (size_t)header->size + 1);
@@ -94,44 +98,47 @@ static bool may_give(const grant *grant) {
 static void refuse_key(grant *grant, const char *reason) {
     char text[192];
     text_format(text, sizeof text, "on its side: %s", reason);
-    *asks_key(grant) = false;
+    ucx_grant_of(grant)->asks_key = false;
     link_send(grant->peer,
               (frame_header){
                   .kind = FRAME_KEY, .status = ENOTSUP, .size = strlen(text), .grant = grant->id},
               text);
 }
 
-static void send_key(grant *grant, const ucx_exposure *exposure) {
+static void send_key(grant *grant, frame_kind kind, const void *start, ucx_bytes key) {
     ucx_bytes address = ucx_link_of(grant->peer)->session->address;
-    frame *frame =
-        link_queue(grant->peer, (frame_header){.kind = FRAME_KEY,
-                                               .size = address.size + exposure->key.size,
-                                               .grant = grant->id,
-                                               .value = (uintptr_t)grant->region->address,
-                                               .count = address.size});
+    frame *frame = link_queue(grant->peer, (frame_header){.kind = kind,
+                                                          .size = address.size + key.size,
+                                                          .grant = grant->id,
+                                                          .value = (uintptr_t)start,
+                                                          .count = address.size});
     if (frame)
-        memcpy(mempcpy(frame->body, address.bytes, address.size), exposure->key.bytes,
-               exposure->key.size);
-    *asks_key(grant) = false;
+        memcpy(mempcpy(frame->body, address.bytes, address.size), key.bytes, key.size);
+    ucx_grant_of(grant)->asks_key = false;
     grant->ungated = true;
 }
 
 /* Takes one step, since the grant may go while the lock is released. */
 static void give_key(carpool_peer *peer, grant *grant) {
     const ucx_exposure *exposure = exposures_of(grant->region)[ucx_is_asked_for(peer)];
+    ucx_session *session = ucx_link_of(peer)->session;
     uint64_t id = grant->id;
     if (!may_give(grant)) {
         refuse_key(grant, "the region has gone, or is asleep");
-    } else if (!ucx_link_of(peer)->session) {
+    } else if (!session) {
         if (ucx_open_session(peer) < 0 && (grant = grant_find(peer, id)))
             refuse_key(grant, carpool_error());
     } else if (!exposure) {
         if (!ucx_expose(peer, grant->region))
             refuse_key(grant, "the process is out of memory");
     } else if (exposure->memory) {
-        send_key(grant, exposure);
-    } else {
+        send_key(grant, FRAME_KEY, grant->region->address, exposure->key);
+    } else if (!ucx_grant_of(grant)->takes_window) {
         refuse_key(grant, exposure->problem);
+    } else if (session->window) {
+        send_key(grant, FRAME_WINDOW_KEY, session->window, session->window_key);
+    } else if (window_open(session) < 0 && (grant = grant_find(peer, id))) {
+        refuse_key(grant, carpool_error());
     }
 }
 
@@ -186,7 +193,7 @@ static void unpack_key(carpool_peer *peer, carpool_remote *remote) {
 
 bool ucx_serve_key(carpool_peer *peer) {
     grant *grant = LIST_FIRST(&grants_of(peer)->list);
-    while (grant && !*asks_key(grant))
+    while (grant && !ucx_grant_of(grant)->asks_key)
         grant = LIST_NEXT(grant, peer_link);
     carpool_remote *remote = ucx_link_of(peer)->session && ucx_link_of(peer)->session->first_write
                                  ? NULL

@@ -27,6 +27,16 @@ bool ucx_finds_rdma(void) {
     return active;
 }
 
+/* NVIDIA's memory needs a peer-memory module, or the dma-buf of the open kernel modules. */
+bool ucx_finds_direct_rdma(const char *kind) {
+    char driver[256];
+    return strcmp(kind, "cuda") != 0 || access("/sys/module/nvidia_peermem/version", F_OK) == 0 ||
+           access("/sys/module/nv_peer_mem/version", F_OK) == 0 ||
+           access("/sys/kernel/mm/memory_peers/nv_mem/version", F_OK) == 0 ||
+           (file_read_text("/proc/driver/nvidia/version", driver, sizeof driver) &&
+            strstr(driver, "Open Kernel Module"));
+}
+
 /* As it loads, UCX patches mmap and the like, takes signals and begins to print, unless its
  * variables say otherwise. They are set for just that time. setenv() could free the array under
  * another thread's getenv(), so the array is replaced, and the old one left alone. */

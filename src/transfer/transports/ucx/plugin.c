@@ -52,13 +52,15 @@ static void prefer(ucp_config_t *config, const char *variable, const char *value
 }
 
 /* Through shared memory a peer could go on copying after our worker has closed. The caches of
- * registrations hook memory calls, and regions are registered once anyway. */
+ * registrations hook memory calls, and regions are registered once anyway. Emulated RDMA is
+ * slower than tcp, so it fails instead. */
 static const char *start(bool software, ucx_context **started) {
     ucp_config_t *config = NULL;
     ucs_status_t status = ucp_config_read(NULL, NULL, &config);
     if (status != UCS_OK)
         return explain(status);
-    prefer(config, "UCX_TLS", software ? "^sm" : "^sm,tcp");
+    prefer(config, "UCX_TLS", software ? "^sm,cuda_ipc,rocm_ipc" : "^sm,cuda_ipc,rocm_ipc,tcp");
+    prefer(config, "UCX_PROTO_EMULATION_ENABLE", software ? "y" : "n");
     prefer(config, "UCX_RCACHE_ENABLE", "n");
     prefer(config, "UCX_IB_REG_METHODS", "direct");
     prefer(config, "UCX_RNDV_THRESH", "inf");

@@ -1,4 +1,5 @@
 /* The thread that runs UCX, and each link's session. */
+#include "base/log.h"
 #include "base/text.h"
 #include "transfer/transports/ucx/ucx.h"
 
@@ -55,6 +56,7 @@ static void close_session(task *task) {
     engine_step_out(peer->engine);
     ucx_drain_flights(session);
     session->plugin->close(session->worker);
+    window_close(session);
     engine_lock(peer->engine);
     peer->ungated_by = NULL;
     ucx_engine_of(peer->engine)->sessions.used--;
@@ -63,17 +65,26 @@ static void close_session(task *task) {
     free(session);
 }
 
-const char *ucx_connect(ucx_session *session, const char *body, size_t address_size,
-                        ucx_key **key) {
+void ucx_step_out(ucx_session *session) {
+    session->is_kept = true;
+    engine_release(session->peer->engine);
+}
+
+/* A session whose link has ended stays until the lock is next released. */
+void ucx_step_in(ucx_session *session) {
     carpool_peer *peer = session->peer;
-    session->connecting = true;
-    engine_release(peer->engine);
-    const char *problem = session->plugin->unpack(session->worker, body, body + address_size, key);
     engine_lock(peer->engine);
-    session->connecting = false;
-    session->has_unpacked = !problem;
+    session->is_kept = false;
     if (!ucx_link_of(peer)->session)
         engine_defer_slow(peer->engine, &session->closing, close_session);
+}
+
+const char *ucx_connect(ucx_session *session, const char *body, size_t address_size,
+                        ucx_key **key) {
+    ucx_step_out(session);
+    const char *problem = session->plugin->unpack(session->worker, body, body + address_size, key);
+    ucx_step_in(session);
+    session->has_unpacked = !problem;
     return problem;
 }
 
@@ -84,7 +95,7 @@ void ucx_end(carpool_peer *peer) {
     ucx_link_of(peer)->session = NULL;
     epoll_ctl(ucx_engine_of(peer->engine)->poller.epoll_fd, EPOLL_CTL_DEL, session->fd, NULL);
     link_begin_stopping(peer);
-    if (!session->connecting)
+    if (!session->is_kept)
         engine_defer_slow(peer->engine, &session->closing, close_session);
 }
 
@@ -92,6 +103,7 @@ typedef struct exposing {
     const ucx_session session;
     const carpool_region *region;
     ucx_exposure *exposure;
+    bool needs_rdma;
 } exposing;
 
 static int expose_now(void *context) {
@@ -101,6 +113,8 @@ static int expose_now(void *context) {
     const char *kind = region->card ? region->card->kind->name : "host";
     if (region->card && !plugin->reaches(job->session.context, kind))
         return fail(ENOTSUP, "its UCX has no support for %s", kind);
+    if (region->card && job->needs_rdma && !ucx_finds_direct_rdma(kind))
+        return fail(ENOTSUP, "its network cards cannot reach %s; load nvidia-peermem", kind);
     const char *problem = plugin->expose(job->session.context, kind, region->address, region->size,
                                          !region->read_only, region->peers_write,
                                          &job->exposure->memory, &job->exposure->key);
@@ -111,14 +125,18 @@ const ucx_exposure *ucx_expose(carpool_peer *peer, carpool_region *region) {
     ucx_exposure **place = &exposures_of(region)[ucx_is_asked_for(peer)];
     if (*place)
         return *place;
-    exposing job = {*ucx_link_of(peer)->session, region, calloc(1, sizeof(ucx_exposure))};
+    exposing job = {*ucx_link_of(peer)->session, region, calloc(1, sizeof(ucx_exposure)),
+                    !ucx_is_asked_for(peer)};
     if (!job.exposure)
         return NULL;
     job.exposure->plugin = job.session.plugin;
     region->ungated++;
     engine_release(peer->engine);
-    if (reach_visit(region->card, expose_now, &job) < 0)
+    if (reach_visit(region->card, expose_now, &job) < 0) {
         text_copy(job.exposure->problem, sizeof job.exposure->problem, carpool_error());
+        LOG(WARNING, TRANSFER, "the region \"%s\" is staged for UCX: %s", region->name,
+            job.exposure->problem);
+    }
     engine_lock(peer->engine);
     *place = job.exposure;
     region->ungated--;
@@ -174,6 +192,7 @@ static bool serve(carpool_peer *peer, bool *busy) {
         link_give_up(peer, "it has closed the connection or died, or UCX cannot reach it");
         return false;
     }
+    *busy |= window_serve(ucx_link_of(peer)->session);
     *busy |= ucx_serve_flights(peer);
     ucx_session *session = ucx_link_of(peer)->session;
     if (!session)

@@ -44,23 +44,28 @@ static void submit(carpool_request *request) {
 
 /* A peer that has answered a suspension no longer waits for a key. */
 static void fence(grant *grant) {
-    *asks_key(grant) &= grant->stage != GRANT_SUSPENDED;
+    ucx_grant_of(grant)->asks_key &= grant->stage != GRANT_SUSPENDED;
 }
 
 transport ucx_transport = {
     .service = {.sizes = {[OF_ENGINE] = sizeof(ucx_engine),
                           [OF_LINK] = sizeof(ucx_link),
                           [OF_REGION] = 2 * sizeof(ucx_exposure *),
-                          [OF_GRANT] = sizeof(bool),
+                          [OF_GRANT] = sizeof(ucx_grant),
                           [OF_REMOTE] = sizeof(ucx_remote *)},
-                .handlers = {[FRAME_ASK_KEY] = on_ask_key, [FRAME_KEY] = on_key},
+                .handlers = {[FRAME_ASK_KEY] = on_ask_key,
+                             [FRAME_KEY] = on_key,
+                             [FRAME_WINDOW_KEY] = on_key,
+                             [FRAME_TO_WINDOW] = on_window_job,
+                             [FRAME_FROM_WINDOW] = on_window_job,
+                             [FRAME_WINDOW_DONE] = on_window_done},
                 .start = start,
                 .stop = stop,
                 .open_link = open_link,
                 .progress = progress,
                 .end_link = ucx_end},
     .name = "ucx",
-    .chunk_limit = STAGING_SIZE,
+    .chunk_limit = WINDOW_SLOT_SIZE,
     .hello_flags = hello_flags,
     .fence = fence,
     .withdraw = ucx_conceal,

@@ -42,11 +42,19 @@ typedef struct ucx_session {
     ucx_batch *first_write;
     bool connected;
     bool has_unpacked;       /* a key, which any thread may then forget */
-    bool connecting;         /* the worker is in use outside the lock, so it cannot be closed yet */
+    bool is_kept;            /* it is in use outside the lock, so it cannot be closed yet */
     const char *unreachable; /* why */
     STAILQ_HEAD(, ucx_flight) flights;
     uint64_t flight_bytes;
     unsigned flight_count;
+
+    /* See window.c. */
+    char *window;
+    ucx_memory *window_memory;
+    ucx_bytes window_key;
+    uint64_t slots_taken, slots_freed;     /* by this side's flights, which end in order */
+    struct window_job *jobs[WINDOW_SLOTS]; /* the peer's */
+    size_t last_job;
 } ucx_session;
 
 /* A region as one of the two contexts has it. */
@@ -60,6 +68,7 @@ typedef struct ucx_exposure {
 /* A remote's attachment. */
 typedef struct ucx_remote {
     bool arrived, done;
+    bool has_window; /* the address and the key are of the owner's window, not of the region */
     int status;
     char reason[160];
     uint64_t address;
@@ -85,7 +94,11 @@ static inline ucx_remote **attachment_of(const carpool_remote *remote) {
     return STATE_OF(OF_REMOTE, remote, ucx_transport.service);
 }
 
-static inline bool *asks_key(const grant *grant) {
+typedef struct ucx_grant {
+    bool asks_key, takes_window;
+} ucx_grant;
+
+static inline ucx_grant *ucx_grant_of(const grant *grant) {
     return STATE_OF(OF_GRANT, grant, ucx_transport.service);
 }
 
@@ -106,16 +119,33 @@ void ucx_conceal(carpool_region *region);
 int ucx_attach(carpool_remote *remote, instant deadline);
 void ucx_detach(carpool_remote *remote);
 void ucx_cancel(carpool_request *request);
-frame_handler on_ask_key, on_key;
+frame_handler on_ask_key, on_key, on_window_job, on_window_done;
 
-/* These need no lock. The second loads the plugin, and gives the process's context. */
+/* These need no lock. The last loads the plugin, and gives the process's context. */
 bool ucx_finds_rdma(void);
+bool ucx_finds_direct_rdma(const char *kind); /* to a kind of card */
 int ucx_load(bool software, const ucx_plugin **plugin, ucx_context **context);
 
 /* These release the lock, after which the link may have ended. The second needs a session, and
  * gives NULL if there is no memory. */
 int ucx_open_session(carpool_peer *peer);
 const ucx_exposure *ucx_expose(carpool_peer *peer, carpool_region *region);
+
+/* These release and take the lock, around a use of the session. The link may end meanwhile. */
+void ucx_step_out(ucx_session *session);
+void ucx_step_in(ucx_session *session);
+
+/* window.c. The first two release the lock. The second does one of the peer's jobs, if there is
+ * any. The last two need no lock; a NULL card stands for the host. */
+int window_open(ucx_session *session);
+bool window_serve(ucx_session *session);
+void window_close(ucx_session *session);
+int window_copy(const device *card, const struct iovec *parts, size_t count, char *slot,
+                bool gather);
+
+static inline char *window_own_slot(const ucx_session *session, uint64_t slot) {
+    return session->window + (WINDOW_SLOTS + slot) * WINDOW_SLOT_SIZE;
+}
 
 /* Makes the session's first key, and with it the connection, which can take long. It releases the
  * lock, after which the link may have ended, and the session with it. Gives why it failed, or NULL.
