@@ -1,6 +1,7 @@
 """Carpool for PyTorch modules."""
 
-from carpool.torch._groups import MemPool, move
+from carpool.torch._groups import move
+from carpool.torch._pool import MemPool
 from carpool.torch._private import private_bytes
 from carpool.torch._share import share
 

@@ -1,8 +1,9 @@
 """A module that this process has built, and how its tensors come to be in a segment."""
 
+import contextlib
 import itertools
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 import torch
 
@@ -13,6 +14,7 @@ from carpool.torch._tensors import (
     Departure,
     clusters,
     extent,
+    off_the_card,
     place_of,
     unhooked,
     why_opaque,
@@ -72,6 +74,19 @@ class Built:
         with unhooked():
             found = _stored.table_of(clusters(self.tensors))
         return {name: found[name] for name in self.tensors} | found
+
+    def cards(self) -> list[str]:
+        """The accelerators that the module's own tensors are on."""
+        places = {each.device for each in self.tensors.values() if id(each) in self._own}
+        return sorted(str(each) for each in places if each.type != "cpu")
+
+    @contextlib.contextmanager
+    def off_the_card(self, card: object) -> Iterator[bool]:
+        """Gives whether any of the tensors were there."""
+        with unhooked():
+            found = [each for each in clusters(self.tensors) if each.is_on(card)]
+        with off_the_card(found, card):
+            yield bool(found)
 
     def pointers(self) -> dict[str, str]:
         """What a pickle cannot keep tied to the tensors, as Departure gives it."""

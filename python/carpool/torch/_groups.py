@@ -1,16 +1,17 @@
-"""PyTorch's tensors in a group: moving a module there, and allocating from it."""
+"""Moving a module into a group."""
 
-import threading
+import contextlib
+import itertools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
 from carpool import _arrays, _groups, _native
 from carpool._arguments import device_name
 from carpool._groups import Group
-from carpool._memory import OnSleep, on_sleep_code
+from carpool._memory import Buffer, OnSleep
 from carpool.torch import _growing
 from carpool.torch._objects import all_tensors, is_a, reachable
 from carpool.torch._private import describe_private
@@ -18,6 +19,7 @@ from carpool.torch._tensors import (
     Cluster,
     Departure,
     clusters,
+    off_the_card,
     place_of,
     return_freed_memory,
     storage_in,
@@ -30,6 +32,10 @@ from carpool.torch._tensors import (
 Module = TypeVar("Module", bound=torch.nn.Module)
 
 _ALIGNMENT = 512  # as PyTorch's own allocator gives on a card
+# A rival can wake into a buffer's room only once all of that is saved. So a module that is saved at
+# each sleep gets several, and the two directions of a swap overlap.
+_MOST_PARTS = 16
+_SMALLEST_PART = 256 << 20
 
 
 def _own_arrays(module: torch.nn.Module) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
@@ -60,6 +66,49 @@ def _one_device(found: Sequence[Cluster]) -> torch.device:
     return places.pop()
 
 
+def _room_for(cluster: Cluster) -> int:
+    return -(-(cluster.lead() + cluster.size) // _ALIGNMENT) * _ALIGNMENT
+
+
+def _parts(found: Sequence[Cluster]) -> list[Sequence[Cluster]]:
+    least = max(sum(map(_room_for, found)) // _MOST_PARTS, _SMALLEST_PART)
+    parts: list[Sequence[Cluster]] = []
+    start = size = 0
+    for end, cluster in enumerate(found, 1):
+        size += _room_for(cluster)
+        if size >= least or end == len(found):
+            parts, start, size = [*parts, found[start:end]], end, 0
+    return parts or [found]
+
+
+def _fill(buffer: Buffer, part: Sequence[Cluster]) -> list[int]:
+    offsets = [0, *itertools.accumulate(map(_room_for, part))][:-1]
+    for cluster, offset in zip(part, offsets, strict=True):
+        _arrays.copy_into(buffer._part(offset + cluster.lead(), cluster.size), cluster.as_bytes())
+    return offsets
+
+
+def _move_parts(
+    parts: list[Sequence[Cluster]],
+    allocate: Callable[[int], Buffer],
+    owner: str,
+    check: Callable[[torch.device], None],
+) -> torch.device:
+    with contextlib.ExitStack() as stack:
+        buffers = [stack.enter_context(allocate(sum(map(_room_for, each)))) for each in parts]
+        check(place := place_of(buffers[0]))
+        filled = [_fill(buffer, part) for buffer, part in zip(buffers, parts, strict=True)]
+        for buffer, part, offsets in zip(buffers, parts, filled, strict=True):
+            for cluster, offset in zip(part, offsets, strict=True):
+                if cluster.size:
+                    lead = cluster.lead()
+                    storage = storage_in(buffer, offset, lead + cluster.size, owner)
+                    cluster.point_at(cluster.views_on(storage, lead))
+                else:
+                    cluster.copy_out(place)
+    return place
+
+
 def move_clusters(
     found: Sequence[Cluster],
     group: Group,
@@ -69,23 +118,26 @@ def move_clusters(
     check: Callable[[torch.device], None] = lambda place: None,
 ) -> torch.device:
     """Gives PyTorch's name for the device, which `check` may refuse before anything has moved."""
-    offsets, size = [], 0
-    for cluster in found:
-        offsets.append(size)
-        size += -(-(cluster.lead() + cluster.size) // _ALIGNMENT) * _ALIGNMENT
-    with group.alloc(size, device, tag=tag, on_sleep=on_sleep) as buffer:
-        check(place := place_of(buffer))
-        for cluster, offset in zip(found, offsets, strict=True):
-            room = buffer._part(offset + cluster.lead(), cluster.size)
-            _arrays.copy_into(room, cluster.as_bytes())
-        for cluster, offset in zip(found, offsets, strict=True):
-            if cluster.size:
-                lead = cluster.lead()
-                storage = storage_in(buffer, offset, lead + cluster.size, f"a module of {group!r}")
-                cluster.point_at(cluster.views_on(storage, lead))
-            else:
-                cluster.copy_out(place)
-    return place
+
+    def allocate(size: int) -> Buffer:
+        return group.alloc(size, device, tag=tag, on_sleep=on_sleep)
+
+    def move_all() -> torch.device:
+        owner, name = f"a module of {group!r}", device_name(device) or "host"
+        is_saved_over_a_bus = on_sleep == "save" and name.startswith(("cuda", "hip", "ascend"))
+        if is_saved_over_a_bus and len(parts := _parts(found)) > 1:
+            # In one piece it needs less, and can wait for a rival that is also half-way.
+            with contextlib.suppress(MemoryError):
+                return _move_parts(parts, allocate, owner, check)
+        return _move_parts([found], allocate, owner, check)
+
+    try:
+        return move_all()
+    except MemoryError:
+        if not any(each.is_on(device) for each in found):
+            raise
+    with off_the_card(found, device):
+        return move_all()
 
 
 def _move(
@@ -136,7 +188,7 @@ def move(
     tag: str | None = "weights",
     on_sleep: OnSleep = "save",
 ) -> Module:
-    """Moves a module's tensors into one buffer of the group, on `device` or else where they are.
+    """Moves a module's tensors into the group, on `device` or else where they are.
     The tensors stay the same objects, with their ties and views. If it raises, none has moved.
     A warning names any that stay outside the group."""
     if not isinstance(module, torch.nn.Module):
@@ -150,60 +202,3 @@ def move(
     if outside := describe_private(module, f"of the module stay outside {group!r}", reason):
         warnings.warn(outside, stacklevel=2)
     return module
-
-
-# PyTorch keeps bare pointers to these, for as long as any tensor from them lives.
-_allocators: dict["_native.BufferOptions", tuple[int, Any]] = {}
-_allocators_lock = threading.Lock()
-# PyTorch aborts if a pool is collected while any graph is being captured.
-_open_pools: list["MemPool"] = []
-
-
-def _allocator_for(options: "_native.BufferOptions", ordinal: int) -> tuple[int, Any]:
-    with _allocators_lock:
-        if options not in _allocators:
-            slot = _native.allocator_bind(options, ordinal)
-            names = f"carpool_torch_alloc_{slot:02x}", "carpool_torch_free"
-            allocator = torch.cuda.memory.CUDAPluggableAllocator(_native.__file__, *names)
-            _allocators[options] = slot, allocator
-        return _allocators[options]
-
-
-class MemPool(torch.cuda.MemPool):
-    """A pool for torch.cuda.use_mem_pool() and torch.cuda.graph(), whose memory is the group's. Its
-    tensors, and graphs that use them, keep their addresses through sleep."""
-
-    def __init__(
-        self,
-        group: Group | None = None,
-        device: object = "cuda",
-        *,
-        tag: str | None = None,
-        on_sleep: OnSleep = "save",
-    ) -> None:
-        if not torch.cuda.is_available():
-            raise ValueError("PyTorch has no CUDA device here; on the CPU, use carpool.torch.move")
-        place = torch.device(str(device).replace("hip", "cuda"))
-        if place.type != "cuda":
-            raise ValueError(f"a MemPool is for a card; for {device}, use carpool.torch.move")
-        ordinal = torch.cuda.current_device() if place.index is None else place.index
-        handle = _groups.or_default(group)._use(tag)
-        name = device_name(torch.device("cuda", ordinal))
-        options = handle, name, tag, on_sleep_code(on_sleep)
-        _native.buffer_check(options)
-        self._slot, allocator = _allocator_for(options, ordinal)
-        with torch.cuda.device(ordinal):
-            # cuBLAS takes a workspace at its first use, and every model would then share it.
-            square = torch.ones(8, 8, device=torch.device("cuda", ordinal))
-            torch.nn.functional.linear(square @ square, square, square[0])
-            super().__init__(allocator.allocator())
-        _open_pools.append(self)
-
-    def close(self) -> None:
-        """Lets the pool's memory go, once this object and its tensors have."""
-        _open_pools[:] = [each for each in _open_pools if each is not self]
-
-    @property
-    def refusal(self) -> str:
-        """Why Carpool last refused this pool memory. PyTorch's own error cannot say."""
-        return _native.allocator_refusal(self._slot)

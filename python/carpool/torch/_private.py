@@ -94,7 +94,7 @@ def _measure(module: torch.nn.Module, source: str) -> list[Private]:
                 index = bisect.bisect(mappings, address, key=lambda mapping: mapping[0]) - 1
                 if index >= 0 and address < mappings[index][1]:
                     private[mappings[index][0]] = Private(name, mappings[index][2], "written to")
-                elif not _native.memory_is_attached(address):
+                elif not (_native.memory_is_attached(address) or _native.memory_is_buffer(address)):
                     private.setdefault(address, Private(name, size, reason))
         found = [*private.values(), *_packed(module, objects)]
     return sorted((each for each in found if each.size), key=lambda each: -each.size)

@@ -39,6 +39,7 @@ _CHANGES = "carpool.torch.changes"  # what build() did to its process
 _DIGEST = "carpool.torch.sha256"  # of the pickle, since whoever can read a card can write it
 _REFUSAL = "carpool.torch.refusal"  # why there is no pickle
 _LEFT_BEHIND = "carpool.torch.left"  # what came apart from the builder's tensors
+_CARDS = "carpool.torch.cards"  # where build() left the module, if that was on accelerators
 # Names in the table.
 _PICKLE = "~pickle"
 _FIRST_PICKLE = "~module"  # as Carpool 0.1.0 made it
@@ -113,6 +114,7 @@ class _Sharing:
         parts = [each for _, each in built.objects if is_a(each, torch.nn.Module | torch.Tensor)]
         packages = {type(each).__module__.partition(".")[0] for each in parts}
         metadata = {_FORMAT: "1", _PACKAGES: json.dumps(_package_versions(sorted(packages)))}
+        metadata |= {_CARDS: ", ".join(built.cards())} if built.cards() else {}
         changes, tensors = before.changes(built.objects), dict(built.tensors)
         del before
         try:
@@ -125,18 +127,31 @@ class _Sharing:
         digest = hashlib.sha256(pickled).hexdigest()
         return {_PICKLE: pickled}, metadata | {_CHANGES: json.dumps(changes), _DIGEST: digest}
 
-    def publish(self, draft: _native.Handle) -> torch.nn.Module:
-        """Raises _OvertakenError if the name was published meanwhile."""
-        entries, metadata = self._contents = self._contents or self._prepare()
+    def _store(
+        self, draft: _native.Handle, entries: dict[str, object], metadata: dict[str, str]
+    ) -> None:
         assert self._built
         contents = Contents(self._built.table() | entries)
         try:
             _native.segment_reserve(draft, contents.size)
-            contents.fill(draft, metadata | {_LEFT_BEHIND: json.dumps(self._built.pointers())})
+            contents.fill(draft, metadata)
             _native.segment_publish(draft, False)
         except FileExistsError:
             raise _OvertakenError from None
-        del contents
+
+    def publish(self, draft: _native.Handle) -> torch.nn.Module:
+        """Raises _OvertakenError if the name was published meanwhile."""
+        entries, metadata = self._contents = self._contents or self._prepare()
+        assert self._built
+        metadata = metadata | {_LEFT_BEHIND: json.dumps(self._built.pointers())}
+        try:
+            self._store(draft, entries, metadata)
+        except MemoryError as error:
+            error.__traceback__ = None  # which refers to the tensors' memory
+            with self._built.off_the_card(Segment(draft, "r").device) as has_left:
+                if not has_left:
+                    raise
+                self._store(draft, entries, metadata)
         self.left_behind = self._built.point_at_own(_private_view(draft))
         return self._built.module
 
@@ -179,10 +194,17 @@ class _OvertakenError(Exception):
     pass
 
 
+class _Default(str):
+    """Equal to the usual value, and tells that the caller gave none."""
+
+
+_HOST = _Default("host")
+
+
 def share(
     name: str,
     build: Callable[[], Module],
-    device: object = "host",
+    device: object = _HOST,
     *,
     timeout: float | None = None,
     replace: bool = False,
@@ -219,6 +241,9 @@ def share(
             _native.segment_abandon(handle)  # a traceback must not keep the others waiting
             raise
     keep_growing_private(module, place_of(Segment(handle, "r")))
+    if device is _HOST and (cards := Segment(handle, "r").metadata.get(_CARDS)):
+        words = f"{name!r} was built on {cards}, and is now on the CPU"
+        warnings.warn(f"{words}; to share it on a GPU, pass device=", stacklevel=2)
     warn_left_behind(sharing.left_behind, stacklevel=2)
     del sharing
     words = f"of {name!r} stay private to this process"

@@ -144,6 +144,16 @@ class Cluster:
             part = whole[start - source.data_ptr() :][: end - start]
             flat[lead + start - self.start :][: end - start].copy_(part)
         self.point_at(self.views_on(flat.untyped_storage(), lead))
+        self.device, self.start, self.end = (
+            flat.device,
+            flat.data_ptr() + lead,
+            flat.data_ptr() + len(flat),
+        )
+
+    def is_on(self, card: object) -> bool:
+        """Whether it takes room on that accelerator, outside the pool or in a buffer."""
+        is_there = self.device.type != "cpu" and device_name(self.device) == device_name(card)
+        return bool(is_there and self.size and not _native.memory_is_attached(self.start))
 
     def is_shared_already(self) -> bool:
         """Whether others can see writes to it, or it is in the pool."""
@@ -171,6 +181,26 @@ def clusters(tensors: Mapping[str, torch.Tensor]) -> list[Cluster]:
             found.append(single)
         last_storage = storage
     return sorted(found, key=lambda each: order[each.name])
+
+
+@contextlib.contextmanager
+def off_the_card(found: Iterable[Cluster], card: object) -> Iterator[None]:
+    """For a card that has no room for the clusters twice. Those that are there move to the host,
+    and back if the block fails."""
+    places = {each: each.device for each in found if each.is_on(card)}
+    try:
+        with unhooked():
+            for cluster in places:
+                cluster.copy_out(torch.device("cpu"))
+        gc.collect()
+        return_freed_memory()
+        yield
+    except BaseException:
+        with unhooked():
+            for cluster, place in places.items():
+                if cluster.device != place:
+                    cluster.copy_out(place)
+        raise
 
 
 def without_large_bases(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:

@@ -1,4 +1,4 @@
-"""PyTorch in groups. The tests on CUDA need a real card, since PyTorch cannot run on a double."""
+"""PyTorch in groups."""
 
 import re
 import subprocess
@@ -150,9 +150,8 @@ def test_the_example_serves_three_models_from_a_pool_that_fits_one(device):
 @pytest.mark.kinds("cuda")
 def test_pytorchs_own_tensors_are_sent_after_their_stream(device, place, spawn):
     far, near = spawn(), spawn()
-    start = (
-        "import torch; engine = carpool.TransferEngine(); kv = torch.zeros(1 << 22, device='cuda')"
-    )
+    start = "import torch, host_kernels; host_kernels.start(); engine = carpool.TransferEngine()"
+    start += "; kv = torch.zeros(1 << 22, device='cuda')"
     far(start + "; torch.cuda.synchronize(); engine.register(kv, 'kv', 'rw')")
     near(start + "; mine = engine.register(kv); torch.cuda.synchronize()")
     near(
