@@ -38,14 +38,18 @@ def vllm_version() -> str:
 
 
 def device_of(model: Model) -> carpool.DeviceInfo:
-    """The device that the model asks for, or else the one that vLLM would choose."""
+    """The device that the model asks for, or else the one that vLLM would choose. A model of
+    several ranks also has the GPUs that follow it."""
     devices = {each.name: each for each in carpool.devices()}
     for_cpu = os.environ.get("VLLM_TARGET_DEVICE") == "cpu" or "cpu" in vllm_version()
     name = model.device or ("cuda:0" if "cuda:0" in devices and not for_cpu else "host")
-    if name not in devices:
+    wanted = [name]
+    if name != "host" and (model.device or "CUDA_VISIBLE_DEVICES" not in model.environment):
+        wanted = [f"cuda:{int(name.partition(':')[2]) + i}" for i in range(model.rank_count)]
+    if not devices.keys() >= set(wanted):
         raise Failure(
-            f'cannot serve "{model.name}" on {name}: this machine has {", ".join(devices)}; '
-            "see 'carpool devices'"
+            f'cannot serve "{model.name}" on {", ".join(wanted)}: this machine has '
+            f"{', '.join(devices)}; see 'carpool devices'"
         )
     return devices[name]
 
@@ -136,10 +140,12 @@ def _weight_bytes(model: Model) -> int:
 
 
 def check_model(model: Model, device: carpool.DeviceInfo) -> None:
-    size = _weight_bytes(model)
+    gpus = 1 if device.name == "host" else model.rank_count
+    size = _weight_bytes(model) // gpus
     if size * LEAST_PART_LOADED > device.capacity and model.option(*SHRINKING_OPTIONS) is None:
+        each = " on each GPU" if gpus > 1 else ""
         raise Failure(
-            f'"{model.name}" can never fit: its weights take about {size_text(size)}, and the '
-            f"whole pool on {device.name} is {size_text(device.capacity)}; choose a smaller or "
+            f'"{model.name}" can never fit: its weights take about {size_text(size)}{each}, and '
+            f"the whole pool on {device.name} is {size_text(device.capacity)}; choose a smaller or "
             "quantised model, or see 'carpool daemon --pool'"
         )

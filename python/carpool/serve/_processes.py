@@ -25,9 +25,10 @@ def template_environment(model: Model, device: str) -> dict[str, str]:
     if device == "host":
         environment["VLLM_TARGET_DEVICE"] = "cpu"
     elif model.device:
-        ordinal, visible = device.partition(":")[2], os.environ.get("CUDA_VISIBLE_DEVICES")
-        environment["CUDA_VISIBLE_DEVICES"] = (
-            visible.split(",")[int(ordinal)].strip() if visible else ordinal
+        first, visible = int(device.partition(":")[2]), os.environ.get("CUDA_VISIBLE_DEVICES")
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(
+            visible.split(",")[ordinal].strip() if visible else str(ordinal)
+            for ordinal in range(first, first + model.rank_count)
         )
     return environment
 

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import math
 import os
 import re
 import shlex
@@ -55,6 +56,15 @@ class Model:
             if name.replace("_", "-") in names:
                 found = value if equals else following
         return found
+
+    @property
+    def rank_count(self) -> int:
+        """How many workers it has, each with a GPU. A size that is no number is left to vLLM."""
+        sizes = (
+            self.option("--tensor-parallel-size", "-tp") or "",
+            self.option("--pipeline-parallel-size", "-pp") or "",
+        )
+        return math.prod(max(int(size), 1) for size in sizes if re.fullmatch(r"[0-9]{1,4}", size))
 
 
 @dataclass(frozen=True)

@@ -30,4 +30,5 @@ async def states_by_job() -> dict[str, str]:
         if ps.returncode is None:
             ps.kill()
     rows = [row for row in json.loads(listing or "[]") if row["uid"] == os.geteuid()]
-    return {row["job"]: _state_of(row["groups"]) for row in rows if row["groups"]}
+    states = {(row["job"], _state_of(row["groups"])) for row in rows if row["groups"]}
+    return dict(sorted(states, reverse=True))  # a job is asleep if any of its ranks is

@@ -39,7 +39,7 @@ class Cache:
     """Every method needs the group's turn, except to save no blocks."""
 
     def __init__(self, group: carpool.Group, device: torch.device, size: int) -> None:
-        self._size = size
+        self.size = size
         self._buffer = group.alloc(size + len(_MARK), device, tag=TAG, on_sleep="discard")
         self._buffer.write(_MARK, size)
         self._memory = from_dlpack(self._buffer).view(torch.int8)[:size]
@@ -55,7 +55,7 @@ class Cache:
         """Takes each layer's view of the memory. A block is one or more rows of each."""
         start = self._memory.data_ptr()
         for layer in {(each.data_ptr(), each.shape): each for each in layers}.values():
-            if not 0 <= layer.data_ptr() - start < self._size:
+            if not 0 <= layer.data_ptr() - start < self.size:
                 raise RuntimeError("vLLM allocated a KV cache outside Carpool's pool")
             if layer.ndim < 2 or len(layer) % blocks:
                 raise ValueError("Carpool does not support this model's layout of the KV cache")
@@ -82,10 +82,10 @@ class Cache:
 
         A mark in the memory tells, and not Turn.lost, which any other thread's turn may hear."""
         kept = None
-        if self._buffer.read(self._size) != _MARK:
+        if self._buffer.read(self.size) != _MARK:
             for (layer, some), saved in zip(self._pieces(), self._saved, strict=True):
                 _put_rows(layer, some, saved)
-            self._buffer.write(_MARK, self._size)
+            self._buffer.write(_MARK, self.size)
             kept = set(self._saved_blocks)
         self._saved_blocks, self._saved = [], []
         return kept

@@ -20,6 +20,7 @@ NAMES = {
     "cpu_worker": "vllm.v1.worker.cpu_worker:CPUWorker",
     "cuda_worker": "vllm.v1.worker.gpu_worker:Worker",
     "pool_context": "vllm.v1.worker.gpu_worker:Worker._maybe_get_memory_pool_context",
+    "executor": "vllm.v1.executor.multiproc_executor:MultiprocExecutor",
     "scheduler": "vllm.v1.core.sched.scheduler:Scheduler",
     "async_scheduler": "vllm.v1.core.sched.async_scheduler:AsyncScheduler",
     "has_requests": "vllm.v1.core.sched.scheduler:Scheduler.has_requests",
@@ -156,6 +157,17 @@ def worker_base() -> Any:
 def cache_layers(worker: Any) -> list[Any]:
     check_attributes(worker, WORKER_ATTRIBUTES)
     return list(worker.model_runner.kv_caches)
+
+
+def finish_pipeline_stage(worker: Any) -> None:
+    """A stage gets the buffers for its input in the warm-up, which the CPU leaves out when it does
+    not compile. vLLM's first request would then fail."""
+    runner = worker.model_runner
+    is_later_stage = worker.rank >= worker.parallel_config.tensor_parallel_size
+    if is_cpu() and is_later_stage and getattr(runner, "intermediate_tensors", ()) is None:
+        runner.intermediate_tensors = runner.model.make_empty_intermediate_tensors(
+            runner.max_num_tokens, worker.model_config.dtype, worker.device
+        )
 
 
 def cache_size(kv_cache_config: Any) -> int:
@@ -360,9 +372,16 @@ def prepare_to_fork() -> None:
     check_version()
     settings = importlib.import_module("vllm.envs")
     if is_cpu() and settings.VLLM_WORKER_MULTIPROC_METHOD == "fork":
-        # The platform overwrites the variable, for the sake of worker processes that are not used.
+        # The platform overwrites the variable, for the sake of workers; see below.
         vars(settings)["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
     find("cpu_worker" if is_cpu() else "cuda_worker")
     for module in _COMMON_MODULES:
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
+
+
+def prepare_to_start_workers() -> None:
+    """OpenMP reads where to bind its threads as it loads, so a forked worker would not know."""
+    settings = importlib.import_module("vllm.envs")
+    if is_cpu() and settings.VLLM_CPU_OMP_THREADS_BIND != "nobind":
+        vars(settings).pop("VLLM_WORKER_MULTIPROC_METHOD", None)

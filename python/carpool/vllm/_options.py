@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 WORKER = "carpool.vllm._worker.Worker"
+EXECUTOR = "carpool.vllm._ranks.Executor"
 SCHEDULERS = {
     False: "carpool.vllm._scheduler.Scheduler",
     True: "carpool.vllm._scheduler.AsyncScheduler",
@@ -23,27 +24,26 @@ def _only(*allowed: object) -> Callable[[Any], bool]:
     return lambda value: value is None or value in allowed
 
 
-_ONE_PROCESS = "a server must be one worker on one device"
+_ONE_MACHINE = "a server's workers must be processes of one engine, on one machine"
 _OUTSIDE = "it keeps part of the model or its cache outside the pool"
 _WRITES = "it writes to the weights, which are shared; use carpool.vllm.publish"
 _REPLACED = "the plug-in has its own"
 
 # The option, its place in vLLM's configuration, the values that work, and why others do not.
 _RULES: list[tuple[str, str, Callable[[Any], bool], str]] = [
-    ("--tensor-parallel-size", "parallel_config.tensor_parallel_size", _only(1), _ONE_PROCESS),
-    ("--pipeline-parallel-size", "parallel_config.pipeline_parallel_size", _only(1), _ONE_PROCESS),
-    ("--data-parallel-size", "parallel_config.data_parallel_size", _only(1), _ONE_PROCESS),
+    ("--data-parallel-size", "parallel_config.data_parallel_size", _only(1), _ONE_MACHINE),
+    ("--nnodes", "parallel_config.nnodes", _only(1), _ONE_MACHINE),
     (
         "--prefill-context-parallel-size",
         "parallel_config.prefill_context_parallel_size",
         _only(1),
-        _ONE_PROCESS,
+        "it supports tensor and pipeline parallelism",
     ),
     (
         "--distributed-executor-backend",
         "parallel_config.distributed_executor_backend",
-        _only("uni"),
-        _ONE_PROCESS,
+        _only("uni", "mp", EXECUTOR),
+        _ONE_MACHINE,
     ),
     ("--worker-cls", "parallel_config.worker_cls", _only("auto", WORKER), _REPLACED),
     ("--scheduler-cls", "scheduler_config.scheduler_cls", _only(*SCHEDULERS.values()), _REPLACED),
@@ -94,12 +94,24 @@ def refuse_unsupported(config: Any) -> None:
         if not works(value := _get(config, path)):
             shown = f" {value}" if type(value) in (str, int, float) else ""
             raise ValueError(f"CARPOOL_VLLM=1 does not support {option}{shown}: {reason}")
+    if config.kv_transfer_config and config.parallel_config.world_size > 1:
+        raise ValueError(
+            "CARPOOL_VLLM=1 does not support --kv-transfer-config with tensor or pipeline "
+            "parallelism: CarpoolConnector hands over the cache of one worker"
+        )
+
+
+def choose_scheduler(config: Any) -> None:
+    """vLLM decides on asynchronous scheduling only after install()."""
+    scheduling = config.scheduler_config
+    scheduling.scheduler_cls = SCHEDULERS[bool(scheduling.async_scheduling)]
 
 
 def install(config: Any) -> None:
-    """The scheduler must know what became of the worker's cache, so they share a process."""
-    config.parallel_config.worker_cls = WORKER
-    config.parallel_config.distributed_executor_backend = "uni"
+    """A single worker shares the scheduler's process, where the connector needs it."""
+    parallel = config.parallel_config
+    parallel.worker_cls = WORKER
+    parallel.distributed_executor_backend = "uni" if parallel.world_size == 1 else EXECUTOR
     if hasattr(config.cache_config, "enable_extensible_kv_cache"):
         config.cache_config.enable_extensible_kv_cache = False
 

@@ -1,4 +1,4 @@
-"""vLLM's scheduler, which schedules tokens only inside the worker's turn.
+"""vLLM's scheduler, which schedules tokens only inside its workers' turn.
 
 The turn is taken here and not in the worker, because a step's prefix hits are counted before the
 worker runs: by then it would be too late to learn that the cache had been discarded."""
@@ -6,17 +6,13 @@ worker runs: by then it would be too late to learn that the cache had been disca
 import logging
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from carpool.vllm import _internals
-from carpool.vllm._worker import worker_for
+from carpool.vllm._ranks import ranks_for
 
 log = logging.getLogger("vllm.carpool")
 
 # While it waits for a turn, the engine makes an empty step this often.
 _WAIT_SECONDS, _WAIT_SECONDS_WITH_CONNECTOR = 0.25, 0.02
-# Requests fail once every entry has been refused for this long.
-_REFUSAL_SECONDS = 10.0
 
 if TYPE_CHECKING:
     _Stock = Any
@@ -28,15 +24,15 @@ class _TakesTurns(_Stock):  # type: ignore[misc]
     def __init__(self, vllm_config: Any, *arguments: Any, **options: Any) -> None:
         super().__init__(vllm_config, *arguments, **options)
         _internals.check_attributes(self, _internals.SCHEDULER_ATTRIBUTES)
-        self._worker = worker_for(vllm_config)
-        self._turns = self._worker.turns
+        self._ranks = ranks_for(vllm_config)
+        self._worker = self._ranks.worker  # only a single one takes updates
         self._has_new_requests = False
         self._steps_in_flight = 0  # with tokens; the asynchronous scheduler overlaps them
         self._cached_version = self._weights_version()
         self._failure: str | None = None  # with which every request is about to end
 
     def _weights_version(self) -> int:
-        segment = self._worker.weights.segment
+        segment = self._worker and self._worker.weights.segment
         return segment.version if segment else 0
 
     def _is_fetching(self) -> bool:
@@ -52,38 +48,33 @@ class _TakesTurns(_Stock):  # type: ignore[misc]
     def _give_way_if_wanted(self) -> bool:
         """Gives False if empty steps must come first: they end those in flight, and park offers.
         A fetch cannot be hurried, so work goes on beside it."""
-        if not (self._turns.is_open and self._turns.wanted) or self._is_fetching():
+        if not (self._ranks.is_open and self._ranks.wanted) or self._is_fetching():
             return True
         if self._is_cache_in_use():
             return False
-        self._leave()
-        torch.cuda.empty_cache()  # the rival's activations need room outside the pool
+        self._leave(gives_way=True)
         return True
 
     def _enter(self) -> bool:
-        if self._turns.is_open:
+        if self._ranks.is_open:
             return True
-        if not self._turns.enter(_WAIT_SECONDS_WITH_CONNECTOR if self.connector else _WAIT_SECONDS):
+        if not self._ranks.enter(_WAIT_SECONDS_WITH_CONNECTOR if self.connector else _WAIT_SECONDS):
             return False
-        if self._worker.cache and (kept := self._worker.cache.restore()) is not None:
+        if (kept := self._ranks.restore()) is not None:
             _internals.forget_blocks(self, but=kept)
         return True
 
-    def _leave(self) -> None:
-        if self._worker.cache:
-            blocks = _internals.blocks_in_use(self)
-            if self._turns.is_open or not blocks:  # paused requests may have been cancelled
-                self._worker.cache.save(blocks)
-        self._turns.leave()
+    def _leave(self, gives_way: bool) -> None:
+        self._ranks.leave(_internals.blocks_in_use(self), gives_way)
 
     def _leave_if_idle(self) -> None:
         if not self._needs_turn():
-            self._leave()
+            self._leave(gives_way=False)
 
     def _follow_updates(self) -> bool:
         """Gives False if there are newer weights, and no room to move to them. A new request asks
         the daemon, so that it cannot overtake the updater's thread."""
-        updater = self._worker.updater
+        updater = self._worker and self._worker.updater
         if updater and (updater.is_behind or self._has_new_requests):
             self._has_new_requests = False
             try:
@@ -125,7 +116,7 @@ class _TakesTurns(_Stock):  # type: ignore[misc]
     def update_from_output(self, scheduler_output: Any, *arguments: Any, **options: Any) -> Any:
         outputs = super().update_from_output(scheduler_output, *arguments, **options)
         self._steps_in_flight -= bool(scheduler_output.total_num_scheduled_tokens)
-        if refusal := self._turns.refusal(_REFUSAL_SECONDS):
+        if refusal := self._ranks.refusal:
             self._failure = f"Carpool cannot wake the model: {refusal}"
         if self._failure:
             _internals.fail_requests(self, outputs, self._failure)

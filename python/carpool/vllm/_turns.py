@@ -13,18 +13,12 @@ import carpool
 log = logging.getLogger("vllm.carpool")
 
 _RETRY_SECONDS = 0.25
-_current: list["Turns"] = []
 
 
 class _Refusal(NamedTuple):
     first: float  # the times of a run of failed entries
     last: float
     cause: str
-
-
-def current() -> "Turns":
-    """Those of the engine in this process."""
-    return _current[-1]
 
 
 class Turns:
@@ -40,7 +34,6 @@ class Turns:
         self._is_needed = False
         self._is_entering = False
         self._refusal: _Refusal | None = None
-        _current[:] = [self]
 
     @property
     def wanted(self) -> bool:

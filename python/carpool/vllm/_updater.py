@@ -61,14 +61,19 @@ def _copy_of(current: carpool.Segment, update: str, group: carpool.Group) -> car
 
 
 class Updater:
-    """Keeps shared weights at the newest update. `context` is what the model's loaders need."""
+    """Keeps shared weights at the newest update. `context` is what the model's loaders need.
+    Weights that are not the whole model refuse every update."""
 
     def __init__(
-        self, weights: Weights, turns: Turns, context: Callable[[], AbstractContextManager[Any]]
+        self,
+        weights: Weights,
+        turns: Turns,
+        context: Callable[[], AbstractContextManager[Any]],
+        is_whole: bool = True,
     ) -> None:
         assert weights.segment
         self._weights, self._segment = weights, weights.segment
-        self._turns, self._context = turns, context
+        self._turns, self._context, self._is_whole = turns, context, is_whole
         self._checkpoint = _names.parent(self._segment.name)
         self._group = carpool.Group("update", turns.group.priority)
         self._note: carpool.Segment | None = None  # kept open, so that its versions count on
@@ -131,6 +136,8 @@ class Updater:
 
     def _convert(self, update: str) -> carpool.Segment:
         group, weights = self._group, self._weights
+        if not self._is_whole:  # one rank could take it and another not
+            raise ValueError("a server with tensor or pipeline parallelism takes no updates")
         if derived := weights.record["derived"]:
             raise ValueError(f"vLLM computes {derived[0]} from the checkpoint when it loads")
         # With the server resident, an update is refused if there would be no room to move to it.

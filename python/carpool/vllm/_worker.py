@@ -3,9 +3,9 @@
 import contextlib
 import functools
 import logging
+import math
 import os
 import time
-import weakref
 from contextlib import AbstractContextManager
 from importlib.metadata import distributions
 from typing import Any
@@ -17,6 +17,7 @@ from carpool._arguments import device_name
 from carpool.torch._tensors import return_freed_memory
 from carpool.vllm import _cache, _internals, _names, _options
 from carpool.vllm._cache import Cache
+from carpool.vllm._ranks import Ranks
 from carpool.vllm._settings import Settings
 from carpool.vllm._turns import Turns
 from carpool.vllm._updater import Updater
@@ -25,12 +26,10 @@ from carpool.vllm._weights import UPDATE, Weights
 log = logging.getLogger("vllm.carpool")
 
 MIB = 2**20
+_PAGE = 2 * MIB  # the most that a size is rounded up to
 _LONGEST_GROUP_NAME = 63
-_workers: "weakref.WeakValueDictionary[int, Worker]" = weakref.WeakValueDictionary()
-
-
-def worker_for(config: Any) -> "Worker":
-    return _workers[id(config)]
+# Requests fail once every entry has been refused for this long.
+_REFUSAL_SECONDS = 10.0
 
 
 def _checkpoint_folder(model_config: Any) -> str:
@@ -71,9 +70,9 @@ class Worker(_internals.worker_base()):  # type: ignore[misc]
         self.turns = Turns(carpool.Group(name, self.settings.priority), self.settings.time_slice)
         self.cache: Cache | None = None  # a model that only encodes has none
         self.updater: Updater | None = None
-        scheduling = vllm_config.scheduler_config
-        scheduling.scheduler_cls = _options.SCHEDULERS[bool(scheduling.async_scheduling)]
-        _workers[id(vllm_config)] = self
+        self._rank_count = vllm_config.parallel_config.world_size
+        if self._rank_count == 1:
+            self._ranks = Ranks(vllm_config, self)
 
     def init_device(self) -> None:
         # vLLM would refuse to start unless this share of the GPU is free. The pool decides that.
@@ -102,6 +101,8 @@ class Worker(_internals.worker_base()):  # type: ignore[misc]
             "gpu": torch.cuda.get_device_properties(self.device).uuid if is_cuda else None,
             "environment": _internals.find("environment")(),
         }
+        if self._rank_count > 1:
+            key["part"] = [self.rank, self._rank_count, self.parallel_config.tensor_parallel_size]
         if self.model_config.is_moe or self.model_config.quantization:
             # Their layout is that of a kernel, which vLLM picks from what is installed.
             key["packages"] = sorted({f"{each.name} {each.version}" for each in distributions()})
@@ -126,7 +127,7 @@ class Worker(_internals.worker_base()):  # type: ignore[misc]
             log.warning("This server cannot sleep, so it will keep its room: %s", error)
         if self.weights.segment:
             context = functools.partial(_internals.current_config, self.vllm_config)
-            self.updater = Updater(self.weights, self.turns, context)
+            self.updater = Updater(self.weights, self.turns, context, self._rank_count == 1)
             self.updater.catch_up()
 
     def _report_weights(self) -> None:
@@ -154,15 +155,25 @@ class Worker(_internals.worker_base()):  # type: ignore[misc]
 
     # The KV cache
 
+    def _pool(self) -> tuple[str, int]:
+        name = "host" if self.device.type == "cpu" else device_name(self.device)
+        return name, next(each.capacity for each in carpool.devices() if each.name == name)
+
+    def room_needed(self) -> tuple[str, int, int]:
+        """The device, its pool's capacity, and the bytes of that which a turn takes."""
+        sizes = self.weights.size, self.cache.size if self.cache else 0
+        return *self._pool(), sum(math.ceil(size / _PAGE) * _PAGE for size in sizes)
+
     def _default_cache_size(self) -> int:
         """A cache that filled the pool would keep every other model out, and be slow to wake."""
-        name = "host" if self.device.type == "cpu" else device_name(self.device)
-        pool = next(each.capacity for each in carpool.devices() if each.name == name)
+        name, pool = self._pool()
+        pool //= self._rank_count if name == "host" else 1
         room = pool - pool // 100 - self.weights.size - 4 * MIB
         needed = _internals.cache_needs(self)
         if needed > room and self.model_config.original_max_model_len != -1:
+            each = " for each worker" if self._rank_count > 1 else ""
             raise MemoryError(
-                f"the pool on {name} has {pool // MIB} MiB: too little for "
+                f"the pool on {name} has {pool // MIB} MiB{each}: too little for "
                 f"{self.weights.size // MIB} MiB of weights and {needed // MIB} MiB of KV cache "
                 f"for one request of {self.model_config.max_model_len} tokens; "
                 "lower --max-model-len, or enlarge the pool"
@@ -196,10 +207,29 @@ class Worker(_internals.worker_base()):  # type: ignore[misc]
     def compile_or_warm_up_model(self) -> Any:
         with self.turns.resident():
             times = super().compile_or_warm_up_model()
+        _internals.finish_pipeline_stage(self)
         return_freed_memory()
         if self.updater:
             self.updater.start()  # no sooner, for its use of a GPU would spoil a graph's capture
         return times
+
+    # The scheduler's turns; see Ranks.
+
+    def enter_turn(self, timeout: float) -> tuple[bool, str | None]:
+        return self.turns.enter(timeout), self.turns.refusal(_REFUSAL_SECONDS)
+
+    def restore_cache(self) -> set[int] | None:
+        return self.cache.restore() if self.cache else None
+
+    def is_turn_wanted(self) -> bool:
+        return self.turns.wanted
+
+    def leave_turn(self, blocks: list[int] | None, gives_way: bool) -> None:
+        if self.cache and blocks is not None:
+            self.cache.save(blocks)
+        self.turns.leave()
+        if gives_way:
+            torch.cuda.empty_cache()  # the rival's activations need room outside the pool
 
     # vLLM's own sleep. The engine has paused the scheduler, and emptied the prefix cache.
 
@@ -217,6 +247,8 @@ class Worker(_internals.worker_base()):  # type: ignore[misc]
 
     def probe_forward(self) -> Any:
         """A health check, from 0.36. It is not worth putting another model to sleep for."""
+        if self._rank_count > 1:
+            return None  # another rank may not get its turn, and this one would wait for it
         turn = self.turns.group.turn(timeout=0)
         with contextlib.suppress(MemoryError, TimeoutError), turn, self.turns.lock:
             return super().probe_forward()

@@ -42,9 +42,9 @@ class _Server:
         self.is_idle = True
         self._worker: Worker | None = None
         if is_switched_on():
-            from carpool.vllm._worker import worker_for
+            from carpool.vllm._ranks import ranks_for
 
-            self._worker = worker_for(config)
+            self._worker = ranks_for(config).worker
         name, options = config.model_config.served_model_name, _options.deciding_the_weights(config)
         self._model = _names.digest([name, options, cache.format])
 

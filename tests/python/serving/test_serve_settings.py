@@ -88,6 +88,18 @@ def test_a_device_is_counted_among_the_visible_ones(monkeypatch):
     assert template_environment(Model("a", "a"), "cuda:0")["CUDA_VISIBLE_DEVICES"] == "5,3"
 
 
+def test_a_model_of_several_ranks_takes_the_gpus_that_follow(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    model = Model("a", "a", ("-tp", "2", "--pipeline_parallel_size=2"), device="cuda:4")
+    assert template_environment(model, "cuda:4")["CUDA_VISIBLE_DEVICES"] == "4,5,6,7"
+
+
+@pytest.mark.kinds("cuda")
+def test_too_few_gpus_for_its_ranks_are_refused_at_once(vllm_is_listed, device, folder):
+    (folder / "models.toml").write_text("[models.a]\ndevice = 'cuda:1'\noptions = '-tp 2'")
+    assert "on cuda:1, cuda:2: this machine has" in refusal("--config", folder / "models.toml")
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [

@@ -1,5 +1,5 @@
 """`carpool serve` on real vLLM, through the openai client. One command serves three models from a
-pool that fits one, for all of these tests but the last two."""
+pool that fits one, for all of these tests but the last three."""
 
 import contextlib
 import json
@@ -24,6 +24,7 @@ import openai
 import pytest
 
 import carpool
+import carpool.vllm
 from support import MIB, command, eventually, kill_process, listing
 from vllm_servers import (
     DISTILGPT2,
@@ -436,9 +437,11 @@ def test_an_encoder_is_served_and_kill_9_of_the_command_ends_every_process(home)
         print(served.log)
 
 
-def test_a_first_start_that_fails_ends_the_command_with_the_reason(home):
+@pytest.mark.parametrize("cache", ["1G", "48M --pipeline-parallel-size 2"])
+def test_a_first_start_that_fails_ends_the_command_with_the_reason(home, cache):
     """These weights fit, so only the server finds that they do not fit with their cache."""
-    (home / "large.toml").write_text(f'[models."{SMOL}"]\noptions = "--kv-cache-memory-bytes 1G"')
+    options = f"--kv-cache-memory-bytes {cache}"
+    (home / "large.toml").write_text(f'[models."{SMOL}"]\noptions = "{options}"')
     failing = Serve(home, "--config", home / "large.toml")
     try:
         assert failing.process.wait(800) == 1
@@ -448,3 +451,35 @@ def test_a_first_start_that_fails_ends_the_command_with_the_reason(home):
         rf'cannot start "{SMOL}": MemoryError: .*700 MiB', failing.log.splitlines()[-1]
     )
     eventually(lambda: SMOL not in {row["job"] for row in listing("ps")})
+
+
+def test_models_of_two_ranks_each_take_turns(home, monkeypatch):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")  # a divided vocabulary is otherwise compiled
+    monkeypatch.setenv("CARPOOL_VLLM_SLICE", "0.2")
+    (home / "ranks.toml").write_text(f"""
+options = "--kv-cache-memory-bytes 32M"
+models.tensor = {{ model = "{DISTILGPT2}", options = "--tensor-parallel-size 2" }}
+models.pipeline = {{ model = "{SMOL}", options = "-pp 2" }}
+""")
+    serve, models = Serve(home, "--config", home / "ranks.toml"), {"tensor": DISTILGPT2}
+    models["pipeline"] = SMOL
+    try:
+        serve.wait_for("carpool: serving")
+        for name in *models, *models:
+            assert serve.tokens(name, LONG_PROMPT, 8) == stock_tokens(models[name], LONG_PROMPT, 8)
+            assert serve.states() == dict.fromkeys(models, "asleep") | {name: "awake"}
+        assert [row["job"] for row in listing("ps")].count("tensor") == 2
+
+        stream = complete(serve.client, "pipeline", LONG_PROMPT, 60, stream=True)
+        tokens = next(stream).choices[0].token_ids
+        assert serve.tokens("tensor", PROMPT, 8) == stock_tokens(DISTILGPT2, PROMPT, 8)
+        tokens += [token for chunk in stream for token in chunk.choices[0].token_ids]
+        assert tokens == stock_tokens(SMOL, LONG_PROMPT, 60)
+        assert serve.states() == {"tensor": "asleep", "pipeline": "awake"}  # it had given way
+
+        with pytest.raises(ValueError, match="parallelism takes no updates"):
+            carpool.vllm.publish(DISTILGPT2, {"transformer.ln_f.bias": np.zeros(768, np.float32)})
+    finally:
+        serve.process.terminate()
+        serve.process.wait()
+        print(serve.log)

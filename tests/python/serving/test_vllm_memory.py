@@ -1,5 +1,4 @@
-"""The vLLM plug-in's handling of memory, which needs PyTorch but not vLLM. The tests on CUDA need a
-real card, since PyTorch cannot run on a double."""
+"""The vLLM plug-in's handling of memory, which needs PyTorch but not vLLM."""
 
 import contextlib
 

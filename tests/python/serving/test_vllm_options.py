@@ -93,10 +93,14 @@ with open(sys.argv[3], "w") as file:
 """
 
 REFUSED = {
-    "--tensor-parallel-size 3": {"tensor_parallel_size": 3},
-    "--pipeline-parallel-size 2": {"pipeline_parallel_size": 2},
+    "--kv-transfer-config with tensor or pipeline parallelism": {
+        "tensor_parallel_size": 3,
+        "kv_transfer_config": {"kv_connector": "CarpoolConnector", "kv_role": "kv_both"},
+    },
     "--data-parallel-size 2": {"data_parallel_size": 2},
-    "--distributed-executor-backend mp": {"distributed_executor_backend": "mp"},
+    "--distributed-executor-backend external_launcher": {
+        "distributed_executor_backend": "external_launcher"
+    },
     "--worker-cls my.Worker": {"worker_cls": "my.Worker"},
     "--scheduler-cls my.Scheduler": {"scheduler_cls": "my.Scheduler"},
     "--load-format tensorizer": {"load_format": "tensorizer"},

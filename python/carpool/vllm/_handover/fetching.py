@@ -37,10 +37,14 @@ class _Link:
             peer.read(room, layout, [(0, 0, len(text))], deadline=_left(deadline)).wait()
         self._layers = [Layer(*each) for each in json.loads(text)]
         self._cache: list[carpool.Blocks] = []
+        self._reasons: set[str | None] = {None}  # that the log has had
 
     def open(self, layers: list[Layer]) -> list[carpool.Blocks]:
         names = {each.region for each in layers}
         regions = {name: self.peer.region(name, _LOOK_SECONDS) for name in names}
+        for reason in {each.transport_reason for each in regions.values()} - self._reasons:
+            self._reasons.add(reason)
+            log.info("Carpool fetches caches by a slower transport: %s", reason)
         return [each.within(regions[each.region]) for each in layers]
 
     def cache(self) -> list[carpool.Blocks]:
