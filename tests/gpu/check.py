@@ -16,8 +16,10 @@ CARPOOL = [sys.executable, "-m", "carpool"]
 LAST_LINES = 400
 LINES_SHOWN = 16
 TIME_TO_EXPLAIN = 5
-SUITES = ("torch_groups", "conformance", "keeper", "card_transfers", "preempt_cuda", "vllm_memory")
-ALONE = "gets_its_memory_back or from_outsiders"  # these tests measure what is free on the card
+SUITES = "torch_groups torch_traps conformance card_transfers preempt_cuda vllm_memory keeper"
+WITH_PYTORCH = "turns", "latency", "programs"  # in a rehearsal, these get the runtime's stand-in
+# These tests measure or fill what is free on the card.
+ALONE = "gets_its_memory_back or from_outsiders or never_on_the_card_twice"
 
 MACHINE = """
 import os, platform, shutil, subprocess, sys, torch
@@ -26,6 +28,13 @@ if shutil.which("nvidia-smi"):
     subprocess.run(["nvidia-smi", "--query-gpu=name,driver_version,memory.total", "--format=csv"])
 if "CARPOOL_DOUBLE_FOLDER" not in os.environ and not torch.cuda.is_available():
     sys.exit("PyTorch finds no GPU")
+"""
+
+# With no process on it, a GPU is set up afresh for each that starts, which takes seconds.
+HOLD_THE_DRIVER = """
+import ctypes, sys
+ctypes.CDLL("libcuda.so.1").cuInit(0)
+sys.stdin.read()
 """
 
 # There is no network, so the weights are random. Their size and the work on them are real.
@@ -49,7 +58,7 @@ def plan(folder, rehearse, bundle):
     drivers = ["--doubles", bundle / "doubles"] if rehearse else ["--real"]
     pytest = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-p", "pytest_timeout"]
     pytest += ["-q", "-ra", "--tb=short", "--timeout=90", "--durations=5", "--kind=cuda", *drivers]
-    pytest += [next(ROOT.glob(f"tests/python/*/test_{name}.py")) for name in SUITES]
+    pytest += [next(ROOT.glob(f"tests/python/*/test_{name}.py")) for name in SUITES.split()]
     side_by_side = ["-p", "xdist.plugin", "-n", str(os.cpu_count() // 2), "--dist=worksteal"]
     bench = [*CARPOOL, "bench", *["--quick"] * rehearse]
     models = ["--model", folder / "6", "--model", folder / "12"]
@@ -58,10 +67,10 @@ def plan(folder, rehearse, bundle):
         "questions": (30, [script("questions")]),
         "bench": (40, [[*bench, "alloc", "sleep", "load", "--device", "cuda:0"]]),
         "transfers": (25, [script("transfers")]),
-        "turns": (60, [] if rehearse else [script("turns")]),
+        "turns": (60, [script("turns")]),
         "latency": (50, [script("latency")]),
-        "kernels": (40, [] if rehearse else [script("kernels", bundle)]),
-        "programs": (70, [] if rehearse else [script("programs")]),
+        "kernels": (40, [] if rehearse else [script("communicating", bundle)]),
+        "programs": (70, [script("programs")]),
         "tests": (
             150,
             [
@@ -79,11 +88,12 @@ def plan(folder, rehearse, bundle):
     }
 
 
-def run(command, deadline, log):
+def run(command, deadline, log, environment):
     """Gives the verdict. Whatever the command started ends with it. One that is out of time is
     interrupted first, so that it says where it was and what had failed."""
     streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, cwd=ROOT, start_new_session=True, **streams) as process:
+    options = {"cwd": ROOT, "env": os.environ | environment, "start_new_session": True}
+    with subprocess.Popen(command, **options, **streams) as process:
         try:
             return "FAILED" if process.wait(max(deadline - time.monotonic(), 0)) else "passed"
         except subprocess.TimeoutExpired:
@@ -96,7 +106,7 @@ def run(command, deadline, log):
                 os.killpg(process.pid, signal.SIGKILL)
 
 
-def run_step(commands, deadline):
+def run_step(commands, deadline, environment):
     """With a daemon of its own, so that it starts from an empty card."""
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "a+") as log:
         os.environ["CARPOOL_SOCKET"] = f"{folder}/socket"
@@ -105,7 +115,7 @@ def run_step(commands, deadline):
             try:
                 if "serving" not in (line := daemon.stderr.readline()):
                     print(line, file=log, flush=True)
-                verdicts = [run(command, deadline, log) for command in commands]
+                verdicts = [run(command, deadline, log, environment) for command in commands]
             finally:
                 os.killpg(daemon.pid, signal.SIGKILL)  # with its keeper
         log.seek(0)
@@ -143,6 +153,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder, doubles = Path(name), options.bundle / "doubles"
         os.environ.update(PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", PYTHONUNBUFFERED="1")
+        os.environ.update(USE_HUB_KERNELS="0", HF_HUB_OFFLINE="1")
         paths = [ROOT / "tests/python/helpers", ROOT / "tests/gpu", os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
         if options.rehearse:
@@ -150,13 +161,18 @@ def main():
             os.environ["LD_LIBRARY_PATH"] = (
                 f"{doubles}:{os.environ.get('LD_LIBRARY_PATH', doubles)}"
             )
+        stand_in = {"LD_PRELOAD": f"{doubles}/runtime/libcudart.so.13"}
+        stand_in["CARPOOL_DOUBLE_ORDINALS"] = "1"
+        holder = subprocess.Popen([sys.executable, "-c", HOLD_THE_DRIVER], stdin=subprocess.PIPE)
         for step, (seconds, commands) in plan(folder, options.rehearse, options.bundle).items():
             deadline, began = deadline + seconds, time.monotonic()
             if step in (options.steps or names):
-                verdict, output = run_step(commands, deadline)
+                more = stand_in if options.rehearse and step in WITH_PYTORCH else {}
+                verdict, output = run_step(commands, deadline, more)
                 results.append((step, verdict, time.monotonic() - began, output))
                 write_report(options.report, title, results)
                 print(f"{step}: {verdict}", flush=True)
+        holder.communicate()
     for step, verdict, _, output in results:
         shown = output.splitlines()[-LINES_SHOWN:]
         print("", f"== {step}: {verdict}", *(line[:160] for line in shown), sep="\n")

@@ -1,5 +1,5 @@
-"""PyTorch inference beside a training loop: alone, together, and with `carpool run`. The training
-must end with the same weights each time. In a rehearsal, small models run on the processor."""
+"""PyTorch inference beside an idle and a busy training loop, with and without `carpool run`. The
+training must end with the same weights each time, except in a rehearsal, where no kernel runs."""
 
 import os
 import select
@@ -9,7 +9,7 @@ import sys
 import time
 
 REHEARSAL = "CARPOOL_DOUBLE_FOLDER" in os.environ
-DEVICE, WIDTH, REQUESTS, STEPS = ("cpu", 32, 5, 3) if REHEARSAL else ("cuda", 2048, 250, 60)
+WIDTH, REQUESTS, STEPS = (32, 5, 3) if REHEARSAL else (2048, 250, 60)
 RUN = [sys.executable, "-m", "carpool", "run", "--priority"]
 
 
@@ -19,12 +19,12 @@ def build():
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True)
     layers = [(torch.nn.Linear(WIDTH, WIDTH), torch.nn.GELU()) for _ in range(24)]
-    return torch, torch.nn.Sequential(*sum(layers, ())).to(DEVICE)
+    return torch, torch.nn.Sequential(*sum(layers, ())).cuda()
 
 
 def serve():
     torch, model = build()
-    request = torch.randn(32, WIDTH, device=DEVICE)
+    request = torch.randn(32, WIDTH, device="cuda")
     with torch.inference_mode():
         model(request).sum().item()
         print("ready", flush=True)
@@ -41,7 +41,7 @@ def serve():
 
 def train():
     torch, model = build()
-    batch, optimizer = torch.randn(4096, WIDTH, device=DEVICE), torch.optim.Adam(model.parameters())
+    batch, optimizer = torch.randn(4096, WIDTH, device="cuda"), torch.optim.Adam(model.parameters())
 
     def step():
         optimizer.zero_grad()
@@ -75,7 +75,7 @@ def main():
         with start(ahead, "serve") as server, start(behind, "train") as trainer:
             assert server.stdout.readline() == trainer.stdout.readline() == "ready\n"
             tell(server)
-            print(f"{name}, alone: {server.stdout.readline()}", end="")
+            print(f"{name}, beside an idle rival: {server.stdout.readline()}", end="")
             tell(trainer)
             tell(server)
             print(f"{name}, beside training: {server.stdout.readline()}", end="")
@@ -84,7 +84,7 @@ def main():
             total, rate = trainer.communicate()[0].split()
             print(f"{name}, training: {rate} steps a second; the weights add up to {total}")
             totals.add(total)
-    sys.exit(len(totals) != 1 and "the training's results differ")
+    sys.exit(len(totals) != 1 and not REHEARSAL and "the training's results differ")
 
 
 if __name__ == "__main__":

@@ -1,45 +1,60 @@
 """Unmodified PyTorch, Triton, CuPy and JAX programs, natively and under `carpool run`. Each prints
-a digest of its results, which must be the same every way."""
+a digest of its results, which must be the same every way.
 
+A rehearsal has small sizes, and only what the doubles run: PyTorch, and Triton's launches."""
+
+import contextlib
 import hashlib
 import importlib.util
 import os
+import shutil
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 RUN = [sys.executable, "-m", "carpool", "run"]
-GIB = 2**30
+REHEARSAL = "CARPOOL_DOUBLE_FOLDER" in os.environ
+QUOTA, STEPS = (64 << 20, 2) if REHEARSAL else (4 << 30, 20)
 WAYS = {
     "native": [],
     "gate": [*RUN, "--priority", "low", "--"],
     "guard": [*RUN, "--priority", "low", "--preempt", "guard", "--"],
-    "swap": [*RUN, "--swap", "--memory", "8G", "--"],
+    "swap": [*RUN, "--swap", "--memory", str(2 * QUOTA), "--"],
 }
+
+
+def start_pytorch():
+    import torch
+
+    import host_kernels
+
+    host_kernels.start()
+    return torch
 
 
 def pytorch():
     """Trains on two streams, and replays a graph."""
-    import torch
-
+    torch = start_pytorch()
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True)
     model = torch.nn.Sequential(
-        torch.nn.Conv1d(64, 64, 3, padding=1),
-        torch.nn.TransformerEncoderLayer(256, 4, dropout=0, batch_first=True),
+        *[torch.nn.Conv1d(64, 64, 3, padding=1)] * (not REHEARSAL),  # there is no double of cuDNN
+        torch.nn.Linear(256, 256)
+        if REHEARSAL
+        else torch.nn.TransformerEncoderLayer(256, 4, dropout=0, batch_first=True),
     ).cuda()
     batch, optimizer = torch.randn(64, 64, 256).cuda(), torch.optim.Adam(model.parameters())
     side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    for step in range(20):
+    for step in range(STEPS):
         torch.cuda.synchronize()
         with torch.cuda.stream(side if step % 2 else None):
             optimizer.zero_grad()
             (model(batch) - batch).square().mean().backward()
             optimizer.step()
     with torch.no_grad(), torch.cuda.graph(graph, stream=side):
-        batch.copy_(model(batch))
-    for _ in range(20):
+        batch.lerp_(model(batch), 0.5)
+    for _ in range(STEPS):
         graph.replay()
     return batch.cpu().numpy()
 
@@ -54,9 +69,9 @@ def triton():
         at = values + tl.program_id(0) * 1024 + tl.arange(0, 1024)
         tl.store(at, tl.load(at) * 1664525 + term)
 
-    values = torch.arange(1 << 24, dtype=torch.int32, device="cuda")
-    for term in range(2, 500):
-        step_on[(1 << 14,)](values, 2 * term + 1)
+    values = torch.arange(QUOTA >> 8, dtype=torch.int32).cuda()
+    for term in range(2, 25 * STEPS):
+        step_on[(len(values) >> 10,)](values, 2 * term + 1)
     return values.cpu().numpy()
 
 
@@ -98,27 +113,31 @@ def pester():
 def fill_the_quota():
     import torch
 
-    assert torch.cuda.mem_get_info()[1] == 4 * GIB, torch.cuda.mem_get_info()
+    assert torch.cuda.mem_get_info()[1] == QUOTA, torch.cuda.mem_get_info()
     held = []
-    try:
+    with contextlib.suppress(torch.OutOfMemoryError):
         while len(held) < 40:
-            held.append(torch.ones(GIB // 4, dtype=torch.uint8, device="cuda"))
-    except torch.OutOfMemoryError:
-        pass
-    assert 14 <= len(held) <= 16, f"it got {len(held) / 4} GiB"
-    print(f"{len(held) / 4} GiB of a quota of 4")
+            held.append(torch.ones(QUOTA // 16, dtype=torch.uint8, device="cuda"))
+    assert 14 <= len(held) <= 16, f"it got {len(held)} sixteenths"
+    print(f"{len(held)} sixteenths of its quota")
+
+
+def ask_nvidia_smi():
+    question = ["nvidia-smi", "--query-gpu=memory.total", "--format=csv,noheader,nounits"]
+    total = int(subprocess.check_output(question).split()[0])
+    assert total == QUOTA >> 20, f"it shows {total} MiB"
+    print("it shows the quota")
 
 
 def crowd():
     """Two of these do not fit in their job's quota together."""
-    import torch
-
-    parts = [torch.zeros(GIB // 16, dtype=torch.int32, device="cuda") for _ in range(12)]
-    for _ in range(15):
+    torch = start_pytorch()
+    parts = [torch.zeros(QUOTA // 16, dtype=torch.int32, device="cuda") for _ in range(3)]
+    for _ in range(STEPS):
         for part in parts:
             part.add_(1)
-        time.sleep(0.2)
-    assert all(part.min() == part.max() == 15 for part in parts)
+        time.sleep(0.15)
+    assert all(part.min() == part.max() == STEPS for part in parts)
     print("right")
 
 
@@ -134,19 +153,22 @@ def attempt(prefix, role, **environment):
 
 def main():
     os.environ.update(CUBLAS_WORKSPACE_CONFIG=":4096:8", XLA_PYTHON_CLIENT_PREALLOCATE="false")
-    names = ["pytorch", *filter(importlib.util.find_spec, ["triton", "cupy", "jax"])]
+    optional = ["triton"] if REHEARSAL else ["triton", "cupy", "jax"]
+    names = ["pytorch", *filter(importlib.util.find_spec, optional)]
     rival = subprocess.Popen([*RUN, "--priority", "high", sys.executable, __file__, "pester"])
     with ThreadPoolExecutor(os.cpu_count()) as threads:
         digests = {
             name: [threads.submit(attempt, prefix, name) for prefix in WAYS.values()]
             for name in names
         }
-        quota = [*RUN, "--memory", "4G", "--"]
+        quota = [*RUN, "--memory", str(QUOTA), "--"]
         others = [
             threads.submit(attempt, quota, "fill_the_quota", PYTORCH_CUDA_ALLOC_CONF=setting)
             for setting in ("", "expandable_segments:True", "backend:cudaMallocAsync")
         ]
-        crowded = [*RUN, "--name", "crowd", "--swap", "--memory", "4G", "--"]
+        if shutil.which("nvidia-smi") and not REHEARSAL:
+            others.append(threads.submit(attempt, quota, "ask_nvidia_smi"))
+        crowded = [*RUN, "--name", "crowd", "--swap", "--memory", str(QUOTA), "--"]
         others += [threads.submit(attempt, crowded, "crowd") for _ in range(2)]
     ended_early = rival.poll() is not None
     rival.kill()

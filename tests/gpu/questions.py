@@ -63,10 +63,11 @@ def read(address, size):
     return room.raw
 
 
-def fd_from_a_killed_exporter():
+def fd_from_a_killed_exporter(**environment):
     ours, theirs = socket.socketpair()
     if os.fork() == 0:
         try:
+            os.environ.update(environment)
             start()
             handle, stream = create(2 * MIB), make("cuStreamCreate", 1)
             cu("cuMemsetD8Async", map_handle(handle, 2 * MIB), 42, 2 * MIB, stream)
@@ -87,17 +88,17 @@ def verdict(attempt):
         return f"no: {refusal}"
 
 
+def holds_the_bytes(fd):
+    handle = make("cuMemImportFromShareableHandle", fd, BY_FD)
+    return read(map_handle(handle, 2 * MIB), 2 * MIB) == bytes([42]) * (2 * MIB)
+
+
 def fd_keeps_memory():
     """Does an fd in a process without a context keep memory after its exporter is killed?"""
     fd = fd_from_a_killed_exporter()
     time.sleep(1)
     start()
-
-    def attempt():
-        handle = make("cuMemImportFromShareableHandle", fd, BY_FD)
-        return read(map_handle(handle, 2 * MIB), 2 * MIB) == bytes([42]) * (2 * MIB)
-
-    return verdict(attempt)
+    return verdict(lambda: holds_the_bytes(fd))
 
 
 def export_again():
@@ -105,6 +106,31 @@ def export_again():
     fd = fd_from_a_killed_exporter()
     start()
     return verdict(lambda: export(make("cuMemImportFromShareableHandle", fd, BY_FD)))
+
+
+def import_from_a_hidden_card():
+    """Can memory be imported from a card that this process cannot see?"""
+    cards = os.environ.get("CUDA_VISIBLE_DEVICES", "0,1").split(",")
+    try:
+        fd = fd_from_a_killed_exporter(CUDA_VISIBLE_DEVICES=cards[1])
+    except (IndexError, ValueError):
+        return "unknown: it takes two cards"
+    os.environ["CUDA_VISIBLE_DEVICES"] = cards[0]
+    start()
+    return verdict(lambda: holds_the_bytes(fd))
+
+
+def mapping_beside_copies():
+    """Which calls wait for queued work? Microseconds, idle and with work queued."""
+    start()
+    work, size, times = Background(), 32 * MIB, []
+    for count in 0, 0, 8:
+        work.issue(count, 100, False)
+        times.append(time_one_extent(size))
+        is_pending = work.done.value < work.issued
+        cu("cuStreamSynchronize", work.stream)
+    figures = ", ".join(f"{step} {times[1][step]:.0f} / {times[2][step]:.0f}" for step in times[0])
+    return f"{figures}; the work had {'not ' * is_pending}ended by then"
 
 
 def without_context():
@@ -223,7 +249,16 @@ def gates():
     return "\n".join(lines)
 
 
-QUESTIONS = [fd_keeps_memory, export_again, without_context, register_memfd, costs, gates]
+QUESTIONS = [
+    fd_keeps_memory,
+    export_again,
+    import_from_a_hidden_card,
+    without_context,
+    register_memfd,
+    costs,
+    mapping_beside_copies,
+    gates,
+]
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:

@@ -46,7 +46,7 @@ def measure(far, peer, near, mine, place, block, bare):
     ours, whole = (statistics.median(each) for each in zip(*times, strict=True))
     print(
         f"{len(ids)} x {block // KIB} KiB from cuda:0 to {place}, by {theirs.transport}: "
-        f"{ours * 1e6:.0f} us, {SIZE / ours / 1e9:.1f} GB/s; one copy: {whole * 1e6:.0f} us"
+        f"{ours * 1e6:.0f} us, {SIZE / ours / 1e9:.1f} GB/s; {whole / ours:.2f} of one copy's speed"
     )
 
 

@@ -23,7 +23,7 @@ def test_the_questions_and_benchmarks_run_on_the_double(doubles, tmp_path):
     assert status == 0, report
     assert "a rehearsal" in report.splitlines()[0]
     answers = re.findall(r"\? (yes|no)", report)
-    assert answers == ["yes", "no", "yes"] and "sealed: yes" in report
+    assert answers == ["yes", "no", "yes", "yes"] and "sealed: yes" in report
     for words in "256 MiB: create", "stream waits:", "the driver's calls", "read, then copy":
         assert words in report
 

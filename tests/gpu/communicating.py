@@ -27,7 +27,6 @@ libraries += Path(torch.__file__).parents[1].glob("nvidia/nvshmem/lib")
 os.environ["LD_LIBRARY_PATH"] = ":".join(
     [*map(str, libraries), os.environ.get("LD_LIBRARY_PATH", "")]
 )
-os.environ["CUDA_MODULE_LOADING"] = "EAGER"
 has_mps = (
     torch.cuda.device_count() == 1
     and Path(os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"), "control").exists()
