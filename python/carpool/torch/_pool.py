@@ -119,7 +119,7 @@ class MemPool(torch.cuda.MemPool):
             raise BufferError("the pool's memory is asleep; wake it, or take a turn")
 
     def _segments(self) -> list[dict[str, Any]]:
-        return list(torch.cuda.memory_snapshot(super().id))
+        return list(torch.cuda.memory_snapshot(super().id))  # type: ignore[no-untyped-call]
 
     def _review(self) -> None:
         """PyTorch keeps what its tensors have freed, so it is asked which segments are in use."""

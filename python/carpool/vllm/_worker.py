@@ -156,7 +156,7 @@ class Worker(_internals.worker_base()):  # type: ignore[misc]
     # The KV cache
 
     def _pool(self) -> tuple[str, int]:
-        name = "host" if self.device.type == "cpu" else device_name(self.device)
+        name = "host" if self.device.type == "cpu" else str(device_name(self.device))
         return name, next(each.capacity for each in carpool.devices() if each.name == name)
 
     def room_needed(self) -> tuple[str, int, int]:

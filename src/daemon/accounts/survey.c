@@ -118,8 +118,9 @@ int survey_look_again(survey *survey) {
     if (survey->pid && !survey->done)
         return 0;
     int ends[2] = {-1, -1}, done[2] = {-1, -1};
-    survey->findings = survey->findings ?: calloc(MAX_FINDINGS, sizeof(finding));
-    bool ready = survey->findings && pipe2(ends, O_CLOEXEC) == 0 && pipe2(done, O_CLOEXEC) == 0;
+    if (!survey->findings && !(survey->findings = calloc(MAX_FINDINGS, sizeof(finding))))
+        return fail_no_memory();
+    bool ready = pipe2(ends, O_CLOEXEC) == 0 && pipe2(done, O_CLOEXEC) == 0;
     pid_t pid = ready ? fork() : -1;
     if (pid == 0)
         run_child(ends[1]);

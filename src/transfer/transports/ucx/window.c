@@ -12,6 +12,7 @@
 
 #define WINDOW_SIZE (2 * WINDOW_SLOT_SIZE * WINDOW_SLOTS)
 
+// NOLINTNEXTLINE(misc-redundant-expression)
 _Static_assert(WINDOW_SLOT_SIZE <= STAGING_SIZE, "a slot fits in a piece of staging");
 
 typedef struct window_job {
