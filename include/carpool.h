@@ -159,6 +159,73 @@ bool carpool_buffer_asleep(const carpool_buffer *buffer);
 /* Waits for this process's work on the device, as the vendors' own calls to free do. */
 void carpool_buffer_close(carpool_buffer *buffer);
 
+/* ---- Elastic buffers: addresses whose pages come and go -------------------------------------- */
+
+typedef struct carpool_elastic_options {
+    size_t struct_size;
+    const char *device;
+    double timeout; /* for the minimum; these five are as for any buffer */
+    carpool_group *group;
+    const char *tag;
+    carpool_on_sleep on_sleep;
+    uint64_t minimum;   /* charged whenever it is awake, so no commit up to that is refused */
+    uint64_t page_size; /* default: 2 MiB, or an accelerator's smallest if that is larger */
+} carpool_elastic_options;
+
+/* Gives a buffer with no page committed. Such a page reads as zeros, and writing to it is a fault.
+ * The calls below give -EINVAL, or 0 for a size, if their buffer is not elastic. */
+int carpool_elastic_create(uint64_t size, const carpool_elastic_options *options,
+                           carpool_buffer **buffer);
+
+typedef struct carpool_range {
+    uint64_t offset, size;
+} carpool_range;
+
+/* The most that others are made to do, if the pool or a quota is short. */
+typedef enum carpool_room {
+    CARPOOL_ROOM_SLEEP = 0,  /* elastic buffers shrink; then, inside a turn, idle groups sleep */
+    CARPOOL_ROOM_SHRINK = 1, /* elastic buffers shrink */
+    CARPOOL_ROOM_FREE = 2,   /* nothing */
+} carpool_room;
+
+/* As the timeout below: if the call would have to wait, it gives -ETIMEDOUT, but its request stands
+ * for a second more. So a caller that keeps trying gets its room as one that waits would. */
+#define CARPOOL_NO_WAIT 1e-9
+
+typedef struct carpool_commit_options {
+    size_t struct_size;
+    double timeout; /* for room; default: that of the group's turn, or else 10 s */
+    carpool_room room;
+} carpool_commit_options;
+
+/* Commits every page that the ranges touch, or none. New pages read as zeros, and the others keep
+ * their contents. -ENOMEM if the pool or a quota refuses; -EBUSY if the buffer is asleep. On an
+ * accelerator it waits for this process's work, and no more may be begun on those pages meanwhile.
+ */
+int carpool_elastic_commit(carpool_buffer *buffer, const carpool_range *ranges, size_t count,
+                           const carpool_commit_options *options);
+
+/* The ranges are whole pages. It may be called outside a turn, and during a sleep. It waits for
+ * this process's work on the device, and no transfer touches the pages until they are committed
+ * again. A peer's request that reaches one only then succeeds, so fence the region first, as for
+ * any memory that is reused. -ETIMEDOUT, with nothing decommitted, while a peer is stopped
+ * mid-copy. */
+int carpool_elastic_decommit(carpool_buffer *buffer, const carpool_range *ranges, size_t count,
+                             double timeout);
+
+/* A larger minimum gets its room as an allocation does. It is rounded up to whole pages. */
+int carpool_elastic_set_minimum(carpool_buffer *buffer, uint64_t minimum,
+                                const carpool_commit_options *options);
+
+/* In bytes. These make no system call. The last is what the daemon asks to have decommitted. */
+uint64_t carpool_elastic_page_size(const carpool_buffer *buffer);
+uint64_t carpool_elastic_committed(const carpool_buffer *buffer);
+uint64_t carpool_elastic_minimum(const carpool_buffer *buffer);
+uint64_t carpool_elastic_wanted(const carpool_buffer *buffer);
+
+/* Returns once some of it is wanted, or else gives -ETIMEDOUT. Do not close it meanwhile. */
+int carpool_elastic_wait(const carpool_buffer *buffer, double timeout);
+
 /* ---- Segments: named pool memory ------------------------------------------------------------- */
 
 typedef struct carpool_segment carpool_segment;
@@ -264,7 +331,8 @@ const char *carpool_segment_key(const carpool_segment *segment);
 /* ---- Memory and devices ---------------------------------------------------------------------- */
 
 /* Copies between the host and a device, or within either, after this process's work on that device
- * has ended. It need not be pool memory; if it is, and is asleep, -EBUSY. */
+ * has ended. It need not be pool memory; if it is, and is asleep, -EBUSY; and -EFAULT for a copy
+ * into a page that is not committed. */
 int carpool_memory_copy(const char *device, void *to, const void *from, uint64_t size);
 
 /* Where kernels on `device` find a byte of a host buffer or segment. For a card, the memory is then
@@ -523,7 +591,8 @@ int carpool_peer_atomic(carpool_peer *peer, const carpool_atomic *atomic,
 
 /* 0: every byte is visible at its destination. -ETIMEDOUT: still running. Any other result means
  * that it ended and no longer touches local memory, though its writes may still land at the peer:
- * -ETIME (deadline), -ECANCELED (cancelled or fenced), -ESTALE (deregistered), -ECONNRESET. */
+ * -ETIME (deadline), -ECANCELED (cancelled or fenced), -ESTALE (deregistered), -EFAULT (a page of
+ * an elastic buffer is not committed), -ECONNRESET. */
 int carpool_request_wait(carpool_request *request, double timeout);
 bool carpool_request_done(carpool_request *request);
 

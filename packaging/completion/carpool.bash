@@ -71,7 +71,7 @@ _carpool() {
         rm:* | export:* | load:0:*) _carpool_offer < <(_carpool_ask ls name) ;;
         set:0:* | sleep:0:* | wake:0:*) _carpool_offer < <(_carpool_ask ps job) ;;
         bench:*) _carpool_offer < <(printf '%s\n' blocks small tcp latency attach load alloc sleep \
-            scale switch kernels) ;;
+            elastic scale switch kernels) ;;
         run:*) _carpool_offer < <(compgen -c -- "$word") && compopt -o default ;;
         load:1:* | serve:*) compopt -o default ;;
         esac

@@ -71,7 +71,7 @@ function __carpool_complete
             case set:0 sleep:0 wake:0
                 __carpool_ask ps job
             case 'bench:*'
-                printf '%s\n' blocks small tcp latency attach load alloc sleep scale switch kernels
+                printf '%s\n' blocks small tcp latency attach load alloc elastic sleep scale switch kernels
             case load:1 'serve:*'
                 __fish_complete_path $word
         end

@@ -41,7 +41,7 @@ _carpool() {
     serve) specifications+=('*:model:_files') ;;
     load) specifications+=(':segment:{_carpool_ask ls name}' ':path:_files') ;;
     set | sleep | wake) specifications+=(':job:{_carpool_ask ps job}') ;;
-    bench) specifications+=('*:suite:(blocks small tcp latency attach load alloc sleep scale switch kernels)') ;;
+    bench) specifications+=('*:suite:(blocks small tcp latency attach load alloc elastic sleep scale switch kernels)') ;;
     run) specifications+=('(-):program:_command_names -e' '*::arguments:_normal') ;;
     *) specifications+=('*: : ') ;;
     esac

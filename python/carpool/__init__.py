@@ -4,6 +4,7 @@ import importlib as _importlib
 import typing as _typing
 
 from carpool import _groups, _native
+from carpool._elastic import ElasticBuffer
 from carpool._engines import Notification, TransferEngine
 from carpool._errors import DeadlineExceeded
 from carpool._groups import Group, Turn
@@ -20,6 +21,7 @@ from carpool._segments import open as open
 __version__ = _native.version
 
 alloc = _groups.default.alloc
+elastic = _groups.default.elastic
 sleep = _groups.default.sleep
 wake = _groups.default.wake
 turn = _groups.default.turn
@@ -31,6 +33,7 @@ __all__ = [
     "Buffer",
     "DeadlineExceeded",
     "DeviceInfo",
+    "ElasticBuffer",
     "Group",
     "Notification",
     "Peer",
@@ -45,6 +48,7 @@ __all__ = [
     "alloc",
     "create",
     "devices",
+    "elastic",
     "load",
     "publish",
     "remove",

@@ -1,12 +1,14 @@
 """Checks and conversions of arguments, and the life of a handle."""
 
 import operator
+import re
 import sys
 from typing import Self, SupportsIndex
 
 from carpool import _captures, _native
 
 FOREVER = -1.0
+LEAST_BARE_SIZE = 1024  # a smaller number without a unit is not meant as bytes
 
 
 def seconds(value: float | None, what: str = "timeout") -> float:
@@ -33,6 +35,18 @@ def integer(value: SupportsIndex, what: str, least: int, most: int) -> int:
 
 def natural(value: SupportsIndex, what: str, limit: int = 2**63 - 1) -> int:
     return integer(value, what, 0, limit)
+
+
+def size_in_bytes(value: object) -> int:
+    """From a size as people type it. The error's text follows the setting's name."""
+    text = str(value).strip().lower()
+    match = re.fullmatch(r"((?:[0-9]{0,15}\.)?[0-9]{1,15})\s*(?:([kmgt])i?)?b?", text)
+    size = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
+    if size < 1:
+        raise ValueError(f"must be a size such as 32M, not {value!r}")
+    if size < LEAST_BARE_SIZE and text[-1].isdigit():
+        raise ValueError(f"needs a unit, as in {text}M: {value!r} alone would be bytes")
+    return size
 
 
 def device_name(device: object) -> str | None:

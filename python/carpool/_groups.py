@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, SupportsIndex
 
 from carpool import _native, _segments
 from carpool._arguments import device_name, integer, natural, nonzero_seconds, seconds
+from carpool._elastic import ElasticBuffer
 from carpool._memory import Buffer, OnSleep, on_sleep_code
 from carpool._segments import Segment
 
@@ -187,6 +188,26 @@ class Group:
         options = self._use(tag), device_name(device), tag, on_sleep_code(on_sleep)
         handle, name, address = _native.buffer_alloc(size, options)
         buffer = self._buffers[address] = Buffer(handle, size, name, tag)
+        return buffer
+
+    def elastic(
+        self,
+        size: SupportsIndex,
+        device: object = "host",
+        *,
+        minimum: SupportsIndex = 0,
+        tag: str | None = None,
+        on_sleep: OnSleep = "save",
+        page_size: SupportsIndex | None = None,
+    ) -> ElasticBuffer:
+        """Gives addresses with no page committed. `minimum` is charged while the buffer is awake,
+        so no commit up to that is refused."""
+        size = natural(size, "size")
+        options = self._use(tag), device_name(device), tag, on_sleep_code(on_sleep)
+        page = 0 if page_size is None else integer(page_size, "page size", 1, 2**63 - 1)
+        sizes = natural(minimum, "minimum"), page
+        handle, name, address = _native.elastic_create(size, options, *sizes)
+        buffer = self._buffers[address] = ElasticBuffer(handle, size, name, tag)
         return buffer
 
     def open(self, name: str, device: object = None, **options: Any) -> Segment:

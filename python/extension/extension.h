@@ -74,13 +74,18 @@ bool list_take(PyObject *list, PyObject *item);
 PyTypeObject *add_type(PyObject *module, PyType_Spec *spec);
 bool add_view_types(PyObject *module);
 
-/* "O&" converters: from a group's handle or None, and from BufferOptions in _native.pyi. */
+/* "O&" converters: from a group's handle or None, from a buffer's, and from BufferOptions in
+ * _native.pyi. */
 int as_group(PyObject *object, void *pointer);
+int as_buffer(PyObject *object, void *pointer);
 int as_buffer_options(PyObject *tuple, void *pointer);
+
+/* As handle_wrap(), but gives a tuple of the handle, the device and the address. */
+PyObject *buffer_wrap(int status, carpool_buffer *buffer);
 
 extern PyMethodDef memory_methods[], array_methods[], transfer_methods[], group_methods[],
     device_methods[], allocator_methods[], listing_methods[], request_methods[], mailbox_methods[],
-    job_methods[], log_methods[];
+    job_methods[], log_methods[], elastic_methods[];
 
 /* Memory with a layout. It has the buffer protocol, and makes DLPack capsules. */
 typedef struct view {

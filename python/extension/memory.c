@@ -5,8 +5,23 @@
 #include "formats/checkpoint.h"
 #include "loader/loader.h"
 
-HANDLE_KIND(buffer)
 HANDLE_KIND(segment)
+
+static int close_buffer(void *pointer) {
+    carpool_buffer_close(pointer);
+    return 0;
+}
+
+int as_buffer(PyObject *object, void *pointer) {
+    return handle_unwrap(object, close_buffer, pointer);
+}
+
+PyObject *buffer_wrap(int status, carpool_buffer *buffer) {
+    PyObject *wrapped = handle_wrap(status, buffer, close_buffer, NULL);
+    return wrapped ? Py_BuildValue("NsK", wrapped, carpool_buffer_device(buffer),
+                                   (uintptr_t)carpool_buffer_address(buffer))
+                   : NULL;
+}
 
 /* From a tuple: see SegmentOptions in _native.pyi. */
 static int as_segment_options(PyObject *tuple, void *pointer) {
@@ -48,10 +63,7 @@ static PyObject *buffer_alloc(MODULE, PyObject *arguments) {
     blocking call;
     carpool_buffer *buffer = NULL;
     int status = BLOCKING(&call, carpool_buffer_alloc(size, &options, &buffer));
-    PyObject *wrapped = handle_wrap(status, buffer, close_buffer, NULL);
-    return wrapped ? Py_BuildValue("NsK", wrapped, carpool_buffer_device(buffer),
-                                   (uintptr_t)carpool_buffer_address(buffer))
-                   : NULL;
+    return buffer_wrap(status, buffer);
 }
 
 static PyObject *buffer_asleep(MODULE, PyObject *object) {

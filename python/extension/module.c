@@ -102,9 +102,19 @@ static bool fill(PyObject *module) {
     make_error = errors ? PyObject_GetAttrString(errors, "from_errno") : NULL;
     Py_XDECREF(errors);
     handle_type = make_error ? add_type(module, &spec) : NULL;
-    PyMethodDef *tables[] = {memory_methods,  array_methods,     transfer_methods, group_methods,
-                             device_methods,  allocator_methods, listing_methods,  request_methods,
-                             mailbox_methods, job_methods,       log_methods,      NULL};
+    PyMethodDef *tables[] = {memory_methods,
+                             array_methods,
+                             transfer_methods,
+                             group_methods,
+                             device_methods,
+                             allocator_methods,
+                             listing_methods,
+                             request_methods,
+                             mailbox_methods,
+                             job_methods,
+                             log_methods,
+                             elastic_methods,
+                             NULL};
     bool good = handle_type && add_view_types(module);
     for (PyMethodDef **table = tables; good && *table; table++)
         good = PyModule_AddFunctions(module, *table) == 0;

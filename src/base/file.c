@@ -50,7 +50,14 @@ bool file_read_text(const char *path, char *text, size_t capacity) {
     return length >= 0;
 }
 
+bool file_is_allowed(uint64_t size) {
+    struct rlimit limit;
+    return getrlimit(RLIMIT_FSIZE, &limit) || limit.rlim_cur >= size;
+}
+
 int memfd_sized(const char *name, uint64_t size) {
+    if (!file_is_allowed(size))
+        return fail(EFBIG, "cannot make shared memory: 'ulimit -f' allows no file that large");
     int fd = fd_keep_from_children(memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING));
     if (fd < 0 || ftruncate(fd, (off_t)size) ||
         fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW)) {

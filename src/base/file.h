@@ -47,3 +47,6 @@ int path_make_folders(const char *path);
 int path_beside_code(const char *relative, char path[PATH_MAX]);
 
 int random_fill(void *bytes, size_t size);
+
+/* By the limit on the size of files, memfds included. Passing that would bring SIGXFSZ. */
+bool file_is_allowed(uint64_t size);

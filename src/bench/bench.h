@@ -86,4 +86,4 @@ int load_onto_card(const device *device, json_t *rows);
 
 typedef int suite(const arguments *arguments, json_t *rows);
 suite suite_blocks, suite_small, suite_tcp, suite_latency, suite_attach, suite_load;
-suite suite_alloc, suite_sleep, suite_scale, suite_switch, suite_kernels;
+suite suite_alloc, suite_elastic, suite_sleep, suite_scale, suite_switch, suite_kernels;

@@ -8,10 +8,10 @@
 static const struct {
     const char *name;
     suite *run;
-} suites[] = {{"blocks", suite_blocks},   {"small", suite_small},    {"tcp", suite_tcp},
-              {"latency", suite_latency}, {"attach", suite_attach},  {"load", suite_load},
-              {"alloc", suite_alloc},     {"sleep", suite_sleep},    {"scale", suite_scale},
-              {"switch", suite_switch},   {"kernels", suite_kernels}};
+} suites[] = {{"blocks", suite_blocks},   {"small", suite_small},     {"tcp", suite_tcp},
+              {"latency", suite_latency}, {"attach", suite_attach},   {"load", suite_load},
+              {"alloc", suite_alloc},     {"elastic", suite_elastic}, {"sleep", suite_sleep},
+              {"scale", suite_scale},     {"switch", suite_switch},   {"kernels", suite_kernels}};
 
 static bool is_named(const arguments *arguments, const char *suite) {
     for (int i = 0; i < arguments->suite_count; i++)

@@ -102,11 +102,13 @@ static json_t *quota_use_by_device(const overview *overview, const overview_tena
 }
 
 static json_t *describe_group(const group_record *group) {
-    return json_pack("{ss si ss sI sI sI sI sf sI}", "name", group->name, "priority",
+    return json_pack("{ss si ss sI sI sI sI sf sI sI sI sI}", "name", group->name, "priority",
                      group->priority, "state", group_state_name(group->state), "resident",
                      (json_int_t)group->resident, "shared", (json_int_t)group->shared, "asleep",
                      (json_int_t)group->asleep, "swaps", (json_int_t)group->swaps, "waited",
-                     (double)group->waited / SECOND, "outdated", (json_int_t)group->outdated);
+                     (double)group->waited / SECOND, "outdated", (json_int_t)group->outdated,
+                     "committed", (json_int_t)group->committed, "minimum",
+                     (json_int_t)group->minimum, "wanted", (json_int_t)group->wanted);
 }
 
 static json_t *describe_groups(const overview_tenant *tenant) {
@@ -161,6 +163,9 @@ static int print_groups(const overview *overview) {
                                      {"RESIDENT", "resident", CELL_SIZE},
                                      {"SHARED", "shared", CELL_SIZE},
                                      {"ASLEEP", "asleep", CELL_SIZE},
+                                     {"COMMITTED?", "committed", CELL_SIZE},
+                                     {"MINIMUM?", "minimum", CELL_SIZE},
+                                     {"WANTED?", "wanted", CELL_SIZE},
                                      {"SWAPS", "swaps", CELL_COUNT},
                                      {"WAITED", "waited", CELL_SECONDS},
                                      {"OUTDATED?", "outdated", CELL_COUNT},
@@ -177,6 +182,11 @@ static int print_groups(const overview *overview) {
             json_object_del(row, "waited");
         if (!group->record.outdated)
             json_object_del(row, "outdated");
+        if (!group->record.elastics) {
+            json_object_del(row, "committed");
+            json_object_del(row, "minimum");
+            json_object_del(row, "wanted");
+        }
         status = rows_add(rows, row);
     }
     if (!json_array_size(rows)) {

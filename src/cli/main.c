@@ -109,11 +109,11 @@ static const subcommand subcommands[] = {
     {"bench", command_bench, "jdoQ", 0, INT_MAX,
      "[SUITE...] [--device D] [--model M]... [--quick] [--json]",
      "measure this machine, beside its limits",
-     "  Suites: blocks, small, tcp, latency, attach, load, alloc, sleep and scale, which are the\n"
-     "  default; switch, which needs PyTorch and transformers; and kernels, which needs OpenCL.\n"
-     "  They need 6 GiB of memory and 2 GiB of disk.\n"
+     "  Suites: blocks, small, tcp, latency, attach, load, alloc, elastic, sleep and scale, which\n"
+     "  are the default; switch, which needs PyTorch and transformers; and kernels, which needs\n"
+     "  OpenCL. They need 6 GiB of memory and 2 GiB of disk.\n"
      "  --quick      one round of each: it shows that they run, and no more\n"
-     "  --device D   for load, alloc, sleep and switch (default: host)\n"
+     "  --device D   for load, alloc, elastic, sleep and switch (default: host)\n"
      "  --model M    twice, for switch: a folder or a name on Hugging Face (default: two "
      "GPT-2s)\n"},
     {"daemon", command_daemon, "piDRqSc", 0, 0, "[OPTIONS]", "run the daemon in the foreground",

@@ -1,5 +1,6 @@
 #include "daemon/state.h"
 
+#include "daemon/accounts/elastic.h"
 #include "daemon/accounts/wanted.h"
 #include "daemon/recovery/keeping.h"
 
@@ -7,6 +8,7 @@ void state_settle(state *state) {
     keeping_flush(&state->accounts);
     queue_review(&state->admission);
     wanted_publish(&state->accounts);
+    ceilings_publish(&state->accounts);
 }
 
 void state_remove_tenant(state *state, tenant *tenant) {

@@ -26,8 +26,8 @@ typedef struct state {
     int exit_pipe[2]; /* hangs up when the daemon has gone */
 } state;
 
-/* After any event, and before a reply: tells the keeper, the waiting requests and the groups whose
- * turns are wanted. */
+/* After any event, and before a reply: tells the keeper, the waiting requests, and the groups whose
+ * turns or elastic memory are wanted. */
 void state_settle(state *state);
 
 /* The only way out for a tenant. */

@@ -15,10 +15,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#ifndef MADV_POPULATE_READ
-#define MADV_POPULATE_READ 22 /* Linux 5.14 */
-#endif
-
 #define COPY_STEP (8 * MIB)
 #define UNBACKED (MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE)
 

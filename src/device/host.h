@@ -3,6 +3,13 @@
 
 #include "device/device.h"
 
+#include <sys/mman.h>
+
+#ifndef MADV_POPULATE_READ /* Linux 5.14 */
+#define MADV_POPULATE_READ 22
+#define MADV_POPULATE_WRITE 23
+#endif
+
 #include <sys/types.h>
 
 /* The operations of every kind whose extents are host memory. */

@@ -77,7 +77,7 @@ static int check_room(const backing *job) {
  * from. At a limit it fails, where small pages would kill. */
 static int back_piece(backing *job, uint64_t at, uint64_t size) {
     int status = host_spend_credit(size) ? 0 : check_room(job);
-    bool tries = status == 0 && size == HOST_HUGE_PAGE;
+    bool tries = status == 0 && size == HOST_HUGE_PAGE && (job->offset + at) % size == 0;
     bool huge = tries && allocate(job->fd, job->offset + at, 1) == 0 &&
                 madvise(job->address + at, size, MADV_COLLAPSE) == 0;
     if (tries && !huge)
@@ -88,7 +88,7 @@ static int back_piece(backing *job, uint64_t at, uint64_t size) {
         status = allocate(job->fd, job->offset + at, size);
     if (status < 0)
         return status;
-    host_populate(job->address + at, size);
+    madvise(job->address + at, size, MADV_POPULATE_WRITE); /* else faults do it later */
     atomic_fetch_add_explicit(&job->done, size, memory_order_relaxed);
     return 0;
 }

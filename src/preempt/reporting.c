@@ -10,7 +10,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/resource.h>
 
 /* At the same level, a lasting cause is told rather than one launch's. */
 void client_publish_level(scheduler_client *client) {
@@ -57,12 +56,6 @@ void client_record_unrivalled(scheduler_client *client, const char *kernel, uint
     pthread_mutex_lock(&client->lock);
     account_add_unrivalled(&client->launches, kernel, launches, time);
     pthread_mutex_unlock(&client->lock);
-}
-
-/* A file past the limit would bring SIGXFSZ on the program. */
-static bool file_is_allowed(uint64_t size) {
-    struct rlimit limit;
-    return getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur >= size;
 }
 
 /* Moving the table for each daemon saves keeping an fd, which the program could close. */

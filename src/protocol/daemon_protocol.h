@@ -66,10 +66,17 @@ typedef enum daemon_operation {
     DAEMON_RESTART,    /* as for a stop */
     DAEMON_EXAMINE,    /* -> fd of problems, a line each; and see below */
     DAEMON_OVERVIEW,   /* flags -> fd of an overview; FLAG_ALL: with segments, and look for cards */
-    DAEMON_MAKE_ROOM,  /* size, levels: the host lacks that much; see host_room. Then look again. */
+    DAEMON_MAKE_ROOM,  /* size, levels: the host lacks that much; see host_room. Then look again.
+                          Or device, size: the card has refused that much. */
     DAEMON_PEEK,       /* names -> segment; table fd if any; nothing is held or woken */
     DAEMON_KERNELS,    /* tenant (a tenant_record's id) -> fd of kernel_listings */
+    DAEMON_ELASTIC,    /* hold, device, slot -> extent, of no bytes yet */
+    DAEMON_RESIZE,     /* hold (elastic), size, minimum, slack, flags -> the size, in segment */
 } daemon_operation;
+
+/* An elastic buffer is a charge without a handle: its tenant makes the memory. A resize asks for
+ * `size`, and gets `slack` more only if nobody waits for room. It is declared as a buffer with
+ * FLAG_ELASTIC, its minimum and its slot in the elastic_page. */
 
 /* A request for a seat may come with the memfd of a kernel_table, in whole pages. */
 
@@ -143,6 +150,9 @@ enum daemon_flags {
     FLAG_CHECKS = 1 << 24,  /* listen: the tenant knows ORDER_CHECK */
     FLAG_HARMLESS = 1 << 25, /* in a reply: none of the problems keeps anyone from being served */
     FLAG_GRADUAL = 1 << 26,  /* sleep, fetch, and in a reply: see above */
+    FLAG_ELASTIC = 1 << 27,  /* declare */
+    FLAG_NO_SLEEP = 1 << 28, /* resize: put no group to sleep */
+    FLAG_IF_FREE = 1 << 29,  /* resize: nor ask anyone for anything */
 };
 
 /* A union gives a field a name for each thing that it means, and the operation says which holds. */
@@ -158,16 +168,16 @@ typedef struct daemon_request {
     ONE_OF(uint64_t, hold, token);
     ONE_OF(uint64_t, extent, order_serial, tenant);
     ONE_OF(uint64_t, size, quota);
-    ONE_OF(uint64_t, newer_than, segment_version);
+    ONE_OF(uint64_t, newer_than, segment_version, slack);
     ONE_OF(uint32_t, kind, order, quota_unit);
     uint32_t flags;
-    ONE_OF(uint32_t, mode, error_code);
+    ONE_OF(uint32_t, mode, error_code, slot);
     int32_t importer;                    /* as the device identifies the tenant */
     char device[UUID_CAPACITY];          /* empty: any */
     char name_space[NAMESPACE_CAPACITY]; /* empty: the tenant's uid */
     ONE_OF(char, name[NAME_CAPACITY], job[NAME_CAPACITY], failure[NAME_CAPACITY]);
     uint64_t wait_id;
-    ONE_OF(uint64_t, label, run, published_at, loan_key, levels);
+    ONE_OF(uint64_t, label, run, published_at, loan_key, levels, minimum);
     /* A request is enclosed by the turns that were begun on its thread, by the one whose label is
      * its `outer`, and by whatever that one named so. 0 matches nothing. */
     uint64_t outer, thread;

@@ -70,3 +70,17 @@ static inline void gate_fence(gate *gate, bool suspend) {
 static inline bool gate_is_drained(const gate *gate) {
     return (gate_read(gate) >> 16 & 0xffff) == 0;
 }
+
+/* A gate that two processes share is followed by another, for an elastic buffer. A copy enters it
+ * with whatever ticket it has, and only then looks whether its pages are committed. So the owner
+ * can wait for the copies that saw a page before it left the set, and cancels no other. */
+static inline gate *page_gate_after(gate *shared) {
+    return shared + 1;
+}
+
+static inline uint32_t page_gate_enter(gate *gate) {
+    uint64_t seen = gate_read(gate);
+    while (!gate_swap(gate, &seen, seen + 1))
+        continue;
+    return (uint32_t)(seen >> 32);
+}

@@ -87,4 +87,19 @@ typedef struct wanted_page {
     _Atomic uint8_t urgencies[WANTED_SLOTS];
 } wanted_page;
 
+#define ELASTIC_SLOTS 4096
+
+/* It follows the wanted_page, unless the tenant is too old. The tenant gives each elastic buffer a
+ * slot. Relaxed, as that is. */
+typedef struct elastic_page {
+    _Atomic uint32_t changes; /* the daemon rings it when a ceiling has come or changed */
+    uint32_t unused;
+    struct elastic_slot {
+        /* The daemon's: 1 more than the bytes that it asks the buffer to shrink to, or 0. */
+        _Atomic uint64_t ceiling;
+        /* The tenant's. The second is not 0 once the program has looked at the ceiling. */
+        _Atomic uint64_t committed, listens;
+    } slots[ELASTIC_SLOTS];
+} elastic_page;
+
 _Static_assert(sizeof(tenant_page) == 4096, "the shared layout");

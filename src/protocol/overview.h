@@ -64,7 +64,10 @@ typedef struct group_record {
     uint64_t swaps;      /* times that it has gone to sleep */
     uint64_t waited;     /* nanoseconds for which it has had a request in the queue */
     uint32_t outdated;   /* segments of which it has an older version than the newest */
-    uint32_t is_notable; /* for a table: it has a name, takes turns, is asleep or is outdated */
+    uint32_t is_notable; /* for a table: it has a name or takes turns, or is asleep, outdated or
+                            elastic */
+    uint64_t elastics;   /* how many elastic buffers it has; the rest are their sums */
+    uint64_t committed, minimum, wanted;
 } group_record;
 
 const char *group_state_name(uint32_t state);

@@ -40,7 +40,7 @@ typedef enum frame_kind {
     FRAME_HELLO = 1, /* a peer_hello */
     FRAME_PROOF,  /* status; an HMAC of the sender's role and both hellos. With both, the sender has
                      no room. */
-    FRAME_LOOKUP, /* grant; a name -> FRAME_GRANT */
+    FRAME_LOOKUP, /* grant, value (1 if it knows OFFER_ELASTIC); a name -> FRAME_GRANT */
     FRAME_GRANT, /* grant, status; a grant_offer, `count` bytes of metadata last, fds; or why not */
     FRAME_CHANGED, /* a region was registered since a look-up failed */
     FRAME_RELEASE, /* grant: the asker has stopped using it, and unmapped it */
@@ -72,6 +72,8 @@ typedef enum frame_kind {
                         whose bytes are to be put there -> FRAME_WINDOW_DONE */
     FRAME_FROM_WINDOW, /* the same, for bytes that are there */
     FRAME_WINDOW_DONE, /* status, value (the slot) */
+    FRAME_CHECK_PAGES, /* grant (with OFFER_ELASTIC), count; frame_ranges -> FRAME_REPLY, with
+                          EFAULT unless they are all committed */
     FRAME_KINDS,
 } frame_kind;
 
@@ -129,6 +131,10 @@ enum offer_flags {
     OFFER_SUSPENDS = 1 << 6,
     OFFER_PIECES =
         1 << 7, /* `extent` pieces, of `extent_size` in all, have the region at `offset` */
+    /* The region is at `offset` in an elastic buffer, whose pages have `extent_size`. With
+     * OFFER_EXTENT, that fd has the bits of its page set at `extent`, and copies must be inside the
+     * page gate too. */
+    OFFER_ELASTIC = 1 << 8,
 };
 
 typedef struct grant_offer {

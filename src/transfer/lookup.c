@@ -24,6 +24,22 @@ static int map_gate(carpool_remote *remote) {
     return status;
 }
 
+/* The extent's fd stays for the transport. */
+static int map_page_set(carpool_remote *remote) {
+    const grant_offer *offer = &remote->offer;
+    if (!offer->extent_size || offer->extent_size > INT64_MAX / 2 || offer->extent > INT64_MAX ||
+        offer->extent % sizeof(uint64_t) || !range_fits(offer->offset, offer->size, INT64_MAX))
+        return fail(EPROTO, "it offers an elastic buffer that cannot be");
+    remote->pages = (page_set){.page_size = offer->extent_size, .lead = offer->offset};
+    if (!(offer->flags & OFFER_GATE) || !(offer->flags & OFFER_EXTENT))
+        return 0;
+    void *bits = NULL;
+    int status = host_map_part(remote->fds.count ? remote->fds.fds[0] : -1, offer->extent,
+                               remote_page_set_size(remote), CARPOOL_READ, &bits);
+    remote->pages.bits = bits;
+    return status;
+}
+
 static int take_offer(carpool_remote *remote, frame *frame) {
     size_t size = frame->header.count;
     memcpy(&remote->offer, frame->body, sizeof remote->offer);
@@ -35,7 +51,8 @@ static int take_offer(carpool_remote *remote, frame *frame) {
     if (size)
         memcpy(remote->metadata, frame->body + frame->header.size - size, size);
     remote->metadata_size = size;
-    return remote->offer.flags & OFFER_GATE ? map_gate(remote) : 0;
+    int status = remote->offer.flags & OFFER_GATE ? map_gate(remote) : 0;
+    return status == 0 && remote->offer.flags & OFFER_ELASTIC ? map_page_set(remote) : status;
 }
 
 static bool on_grant(carpool_peer *peer, frame *frame) {
@@ -94,8 +111,10 @@ static int ask(carpool_peer *peer, const char *name, instant deadline, carpool_r
     if (status != 0)
         return status;
     carpool_remote *remote = *asked;
-    link_send(peer, (frame_header){.kind = FRAME_LOOKUP, .size = strlen(name), .grant = remote->id},
-              name);
+    link_send(
+        peer,
+        (frame_header){.kind = FRAME_LOOKUP, .size = strlen(name), .grant = remote->id, .value = 1},
+        name);
     deadline = MAX(deadline, clock_now() + LEAST_TIMEOUT);
     while (status == 0 && !remote->answered && remote->listed && !peer->end_reason)
         status = engine_wait(peer->engine, &remotes_of(peer)->bell, deadline);

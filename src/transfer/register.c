@@ -113,6 +113,8 @@ int carpool_region_register(carpool_engine *engine, void *address, uint64_t size
         status = enlist(engine, region);
         if (status < 0)
             CALL_EACH(engine->services->transports, withdraw, region);
+        if (status == 0 && (region->suspends || region->pin.pages.bits))
+            pin_set_suspender(&region->pin, &region_suspender, region->suspends);
         engine_unlock(engine);
     }
     if (status < 0) {
@@ -120,8 +122,6 @@ int carpool_region_register(carpool_engine *engine, void *address, uint64_t size
         free(region);
         return status;
     }
-    if (region->suspends) /* until now, a sleep was refused */
-        pin_allow_sleep(&region->pin, &region_suspender);
     *registered = region;
     return 0;
 }

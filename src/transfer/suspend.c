@@ -124,7 +124,11 @@ static void resume(pin *pin, bool lost) {
     engine_release(region->engine);
 }
 
-const pin_suspender region_suspender = {keep, let_go, drain, suspend, resume};
+static int leave_pages(pin *pin, instant deadline) {
+    return region_leave_pages(region_of(pin), deadline);
+}
+
+const pin_suspender region_suspender = {keep, let_go, drain, suspend, resume, leave_pages};
 
 static bool on_suspended(carpool_peer *peer, frame *frame) {
     grant *grant = grant_find(peer, frame->header.grant);

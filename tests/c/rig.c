@@ -53,7 +53,7 @@ static void read_field(const state *state, input *input, daemon_request *request
     const char *name = names[input->size ? *input->bytes % COUNT_OF(names) : 0];
     switch (input_take(input) / COUNT_OF(names) % 14) {
     case 0:
-        request->flags ^= 1u << input_take(input) % 25;
+        request->flags ^= 1u << input_take(input) % 30;
         break;
     case 1:
         request->size = PICK(input, 0, 1, 4096, 3 * MIB, 1ull << 50, 1ull << 63, UINT64_MAX);
@@ -127,7 +127,7 @@ static void serve(state *state, exchange *exchange) {
 
 static void serve_next(state *state, tenant *tenant, input *input) {
     uint8_t operation = input_take(input), shape = input_take(input);
-    exchange exchange = {tenant, .request = {.operation = operation % (DAEMON_KERNELS + 2),
+    exchange exchange = {tenant, .request = {.operation = operation % (DAEMON_RESIZE + 2),
                                              .version = 1,
                                              .hold = shape % 4,
                                              .size = 4096,

@@ -16,7 +16,9 @@ CARPOOL = [sys.executable, "-m", "carpool"]
 LAST_LINES = 400
 LINES_SHOWN = 16
 TIME_TO_EXPLAIN = 5
-SUITES = "torch_groups torch_traps conformance card_transfers preempt_cuda vllm_memory keeper"
+SUITES = (
+    "torch_groups torch_traps conformance elastic card_transfers preempt_cuda vllm_memory keeper"
+)
 WITH_PYTORCH = "turns", "latency", "programs"  # in a rehearsal, these get the runtime's stand-in
 # These tests measure or fill what is free on the card.
 ALONE = "gets_its_memory_back or from_outsiders or never_on_the_card_twice"
@@ -65,7 +67,7 @@ def plan(folder, rehearse, bundle):
     return {
         "machine": (20, [[sys.executable, "-c", MACHINE], [*CARPOOL, "devices"]]),
         "questions": (30, [script("questions")]),
-        "bench": (40, [[*bench, "alloc", "sleep", "load", "--device", "cuda:0"]]),
+        "bench": (40, [[*bench, "alloc", "elastic", "sleep", "load", "--device", "cuda:0"]]),
         "transfers": (25, [script("transfers")]),
         "turns": (60, [script("turns")]),
         "latency": (50, [script("latency")]),

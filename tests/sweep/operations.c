@@ -127,6 +127,33 @@ static void run_turn(void) {
     carpool_group_close(group);
 }
 
+/* The witness must sleep for the last page. */
+static void run_elastic(void) {
+    carpool_group *group = NULL;
+    carpool_turn *turn = NULL;
+    carpool_buffer *buffer = NULL;
+    STEP(carpool_group_create("swept", NULL, &group));
+    STEP(carpool_turn_begin(group, 20, NULL, &turn));
+    arm();
+    STEP(carpool_elastic_create(
+        4 * UNIT,
+        OPTIONS(carpool_elastic_options, .device = device, .group = group, .minimum = UNIT),
+        &buffer));
+    char *last = (char *)carpool_buffer_address(buffer) + 3 * UNIT;
+    STEP(carpool_elastic_commit(buffer, (carpool_range[]){{0, 2 * UNIT}, {3 * UNIT, 1}}, 2, NULL));
+    CHECK(carpool_elastic_committed(buffer) == 3 * UNIT);
+    mark(last, SMALL, 7);
+    STEP(carpool_elastic_decommit(buffer, &(carpool_range){0, 2 * UNIT}, 1, 10));
+    carpool_turn_close(turn);
+    STEP(carpool_group_sleep(group, 10, NULL));
+    STEP(carpool_group_wake(group, 10, NULL));
+    disarm();
+    CHECK(is_marked(last, SMALL, 7) && is_marked(carpool_buffer_address(buffer), 3 * UNIT, 0));
+    CHECK(carpool_elastic_committed(buffer) == UNIT);
+    carpool_buffer_close(buffer);
+    carpool_group_close(group);
+}
+
 static int find_own_priority(const carpool_tenant_info *tenant, void *priority) {
     if (tenant->pid == getpid())
         *(int *)priority = tenant->priority;
@@ -209,9 +236,16 @@ static void run_nothing(void) {
     arm();
 }
 
-const operation operations[] = {{"nothing", run_nothing},   {"alloc", run_alloc},
-                                {"publish", run_publish},   {"open", run_open_and_remove},
-                                {"replace", run_replace},   {"sleep", run_sleep},
-                                {"turn", run_turn},         {"job", run_job},
-                                {"transfer", run_transfer}, {"load", run_load},
-                                {"restart", run_restart},   {0}};
+const operation operations[] = {{"nothing", run_nothing},
+                                {"alloc", run_alloc},
+                                {"publish", run_publish},
+                                {"open", run_open_and_remove},
+                                {"replace", run_replace},
+                                {"sleep", run_sleep},
+                                {"turn", run_turn},
+                                {"job", run_job},
+                                {"transfer", run_transfer},
+                                {"load", run_load},
+                                {"restart", run_restart},
+                                {"elastic", run_elastic},
+                                {0}};

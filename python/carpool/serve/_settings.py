@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
+from carpool._arguments import size_in_bytes
 from carpool._jobs import PRIORITIES
 from carpool.serve._messages import Failure
 from carpool.vllm._settings import Settings as PluginSettings
 
 MAX_NAME_BYTES = 63  # a model's name is also its job's
-LEAST_BARE_SIZE = 1024  # a smaller number without a unit is not meant as bytes
 
 # vLLM's options that would move a server out from behind the endpoint, and what to use instead.
 RESERVED_OPTIONS = {
@@ -106,17 +106,6 @@ def _priority(value: Any) -> int:
     return _whole(number, -(2**31), 2**31 - 1, ", high, normal or low")
 
 
-def _size(value: Any) -> int:
-    text = str(value).strip().lower()
-    match = re.fullmatch(r"((?:[0-9]{0,15}\.)?[0-9]{1,15})\s*(?:([kmgt])i?)?b?", text)
-    size = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")) if match else 0
-    if size < 1:
-        raise ValueError(f"must be a size such as 32M, not {value!r}")
-    if size < LEAST_BARE_SIZE and text[-1].isdigit():
-        raise ValueError(f"needs a unit, as in {text}M: {value!r} alone would be bytes")
-    return size
-
-
 def _device(value: Any) -> str:
     match = re.fullmatch(
         r"(?:host|cpu)(?::0)?|(cuda)(?::([0-9]{1,9}))?", str(value).strip().lower()
@@ -178,7 +167,12 @@ def _model_tables(value: Any) -> dict[str, Any]:
 
 
 Readers = Mapping[str, Callable[[Any], Any]]
-ENDPOINT_KEYS: Readers = {"host": _text, "port": _port, "api_key": _key, "max_request": _size}
+ENDPOINT_KEYS: Readers = {
+    "host": _text,
+    "port": _port,
+    "api_key": _key,
+    "max_request": size_in_bytes,
+}
 FILE_KEYS: Readers = {**ENDPOINT_KEYS, "options": _options, "models": _model_tables}
 MODEL_KEYS: Readers = {
     "model": _text,

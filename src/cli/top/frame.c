@@ -202,14 +202,20 @@ static void fill_group(const void *context, size_t index, table_row *row) {
     text_copy(row->cells[2], TEXT_CAPACITY, group_state_name(group->state));
     put_size(row->cells[3], group->resident);
     put_size(row->cells[4], group->asleep);
-    text_format(row->cells[5], TEXT_CAPACITY, "%llu", (unsigned long long)group->swaps);
-    text_format(row->cells[6], TEXT_CAPACITY, "%.1f s", (double)group->waited / SECOND);
+    if (group->elastics) {
+        text_copy(row->cells[5], TEXT_CAPACITY, size_format(group->committed).text);
+        text_copy(row->cells[6], TEXT_CAPACITY, size_format(group->minimum).text);
+        text_copy(row->cells[7], TEXT_CAPACITY, size_format(group->wanted).text);
+        row->inks[7] = group->wanted ? INK_WARNING : INK_PLAIN;
+    }
+    text_format(row->cells[8], TEXT_CAPACITY, "%llu", (unsigned long long)group->swaps);
+    text_format(row->cells[9], TEXT_CAPACITY, "%.1f s", (double)group->waited / SECOND);
     double quota = overview_quota_percent(&view->overview, tenant);
     if (quota >= 0)
-        text_format(row->cells[7], TEXT_CAPACITY, "%.0f%%", quota);
+        text_format(row->cells[10], TEXT_CAPACITY, "%.0f%%", quota);
     if (group->outdated)
-        text_format(row->cells[8], TEXT_CAPACITY, "%u", group->outdated);
-    row->inks[8] = INK_WARNING;
+        text_format(row->cells[11], TEXT_CAPACITY, "%u", group->outdated);
+    row->inks[11] = INK_WARNING;
 }
 
 static void fill_segment(const void *context, size_t index, table_row *row) {
@@ -231,11 +237,19 @@ void frame_draw(const view *view, canvas *canvas) {
                                  {"SHARE", 6, false}, {"MAX", 7, false},
                                  {"STATE", 1, true},  {"WRITES", 2, false},
                                  {"READS", 3, false}, {0}};
-    static const field groups[] = {{"GROUP", 0, true},     {"PID", 8, false},
-                                   {"STATE", 1, true},     {"RESIDENT", 2, false},
-                                   {"ASLEEP", 4, false},   {"SWAPS", 5, false},
-                                   {"WAITED", 6, false},   {"QUOTA USE", 7, false},
-                                   {"OUTDATED", 3, false}, {0}};
+    static const field groups[] = {{"GROUP", 0, true},
+                                   {"PID", 8, false},
+                                   {"STATE", 1, true},
+                                   {"RESIDENT", 2, false},
+                                   {"ASLEEP", 4, false},
+                                   {"COMMITTED", 3, false},
+                                   {"MINIMUM", 4, false},
+                                   {"WANTED", 3, false},
+                                   {"SWAPS", 5, false},
+                                   {"WAITED", 6, false},
+                                   {"QUOTA USE", 7, false},
+                                   {"OUTDATED", 3, false},
+                                   {0}};
     static const field segments[] = {{"SEGMENT", 0, true},
                                      {"NAMESPACE", 5, true},
                                      {"DEVICE", 2, true},

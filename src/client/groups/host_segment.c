@@ -39,7 +39,7 @@ static int write_file(const backing *backing) {
     int fd = -1, status = host_map_part(backing->extent.fd, 0, size, CARPOOL_READ, &original);
     if (status != 0)
         return status;
-    status = spill_write(original, size, &fd);
+    status = spill_write(original, &(carpool_range){0, size}, 1, &fd);
     host_unmap_part(original, size);
     return status < 0 ? status : reopen_for_reading(fd);
 }

@@ -1,6 +1,7 @@
 #include "client/groups/saving.h"
 
 #include "base/error.h"
+#include "client/elastic/pages.h"
 #include "client/groups/host_segment.h"
 #include "client/memory/buffer.h"
 #include "client/memory/exposure.h"
@@ -8,21 +9,27 @@
 #include "client/memory/spill.h"
 #include "device/host.h"
 
-static int save_to_host(backing *backing, copy_queue *queue, double timeout) {
-    extent_wish wish = {&copies_group, &host_device, hold_extent_size(backing->hold),
-                        FLAG_COPY,     false,        timeout};
+/* The parts lie side by side in the copy. */
+static int save_to_host(backing *backing, const page_runs *parts, copy_queue *queue,
+                        double timeout) {
+    extent_wish wish = {&copies_group, &host_device, parts->size, FLAG_COPY, false, timeout};
     reservation *copy = NULL;
     int status = buffer_obtain_memory(&wish, &copy);
     if (status != 0)
         return fail_while(status, "on the host");
     /* Where the driver will not pin it, the driver stages the copy itself. */
     exposure_begin(copy, backing->reservation->device, &(void *){NULL});
-    status = reach_enqueue(queue, backing->reservation->device,
-                           (copy_order){copy->address, backing_address(backing), wish.size});
-    if (status < 0)
+    char *to = copy->address;
+    for (size_t i = 0; i < parts->count && status == 0; to += parts->all[i++].size)
+        status = reach_enqueue(
+            queue, backing->reservation->device,
+            (copy_order){to, backing_address(backing) + parts->all[i].offset, parts->all[i].size});
+    if (status < 0) {
+        status = reach_finish(queue, status);
         reservation_drop(copy);
-    else
+    } else {
         backing->saved.copy = copy;
+    }
     return status;
 }
 
@@ -77,17 +84,30 @@ static int open_shared_copy(backing *backing, bool for_sleep, double timeout) {
     return status;
 }
 
+static int save_privately(backing *backing, const page_runs *parts, copy_queue *queue,
+                          double timeout) {
+    if (!parts->size)
+        return 0;
+    return device_on_host(backing->reservation->device)
+               ? spill_write(backing_address(backing), parts->all, parts->count, &backing->saved.fd)
+               : save_to_host(backing, parts, queue, timeout);
+}
+
 int saved_write(backing *backing, copy_queue *queue, double timeout) {
+    reservation *memory = backing->reservation;
+    if (memory->elastic)
+        return pages_list_for_saving(memory)
+                   ?: save_privately(backing, &memory->elastic->saved, queue, timeout);
     if (hold_sleeps_on_host(backing->hold))
         return host_segment_save(backing, timeout);
-    if (device_on_host(backing->reservation->device))
-        return spill_write(backing_address(backing), hold_extent_size(backing->hold),
-                           &backing->saved.fd);
     tables_lock();
-    bool shared = backing->hold->kind == HOLD_ATTACHMENT;
+    bool shared = backing->hold->kind == HOLD_ATTACHMENT && !device_on_host(memory->device);
     tables_unlock();
     int status = shared ? open_shared_copy(backing, true, timeout) : -ESTALE;
-    return status == -ESTALE ? save_to_host(backing, queue, timeout) : status;
+    carpool_range whole = {0, hold_extent_size(backing->hold)};
+    return status == -ESTALE
+               ? save_privately(backing, &(page_runs){&whole, 1, 1, whole.size}, queue, timeout)
+               : status;
 }
 
 /* What is to be read-only must be whole first. The rest is copied while the next backing is mapped.
@@ -129,6 +149,10 @@ static int restore(backing *backing, extent_handle extent, carpool_access access
 
 int backing_receive(backing *backing, call *call, carpool_access access, copy_queue *queue,
                     double timeout) {
+    if (backing->reservation->elastic) {
+        fd_list_close(&call->reply_fds); /* an older daemon takes it for a plain buffer */
+        return pages_restore(backing->reservation, queue);
+    }
     if (hold_sleeps_on_host(backing->hold) ||
         (device_on_host(backing->reservation->device) && call->reply.flags & FLAG_EMPTY))
         return host_segment_receive(backing, call, access, timeout);

@@ -37,7 +37,7 @@ int select_members(const carpool_group *group, const char *const *tags, bool asl
         if (memory->asleep != asleep || !tags_include(tags, memory))
             continue;
         chosen->members[chosen->member_count++] = memory;
-        chosen->size += memory->size;
+        chosen->size += reservation_weight(memory);
         EACH_BACKING(each, memory)
             chosen->backings[chosen->backing_count++] = each;
     }

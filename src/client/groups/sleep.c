@@ -101,7 +101,7 @@ static int leave_gradually(const sleeping *job, size_t *left) {
         if (status < 0)
             return status;
         backing_unmap(next);
-        size += next->reservation->size;
+        size += reservation_weight(next->reservation);
     }
     return 0;
 }

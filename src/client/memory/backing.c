@@ -65,6 +65,12 @@ int backing_map_new(backing *backing, extent_handle extent, carpool_access acces
 
 /* The fd goes first on the host, so that the pages are freed outside fork_lock(). */
 void backing_unmap(backing *backing) {
+    elastic_memory *elastic = backing->reservation->elastic;
+    if (elastic) {
+        paging_sleep(&elastic->paging);
+        charge_settle(elastic->charge);
+        return;
+    }
     const device *device = backing->reservation->device;
     uint64_t size = hold_extent_size(backing->hold);
     tables_lock();

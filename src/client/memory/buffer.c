@@ -88,10 +88,17 @@ static int lock_for(const allocation *job) {
     return group_lock(job->wish.group, timeout == 0 ? NEVER : deadline_after(timeout));
 }
 
-static void enlist(const allocation *job, reservation *memory) {
-    text_copy(memory->tag, sizeof memory->tag, job->tag);
-    memory->on_sleep = job->on_sleep;
+static void enlist(reservation *memory, const char *tag, carpool_on_sleep on_sleep) {
+    text_copy(memory->tag, sizeof memory->tag, tag);
+    memory->on_sleep = on_sleep;
     reservation_join_group(memory);
+}
+
+void buffer_take_whole(carpool_buffer *buffer, reservation *memory, const char *tag,
+                       carpool_on_sleep on_sleep) {
+    enlist(memory, tag, on_sleep);
+    *buffer = (carpool_buffer){.memory = memory, .size = buffer->size};
+    LIST_INSERT_HEAD(&memory->buffers, buffer, link);
 }
 
 /* Under the lock. Gives 1 if no slab has room. */
@@ -128,7 +135,7 @@ static int allocate_small(allocation job, uint64_t slab_size) {
     if (status == 0)
         status = lock_for(&job);
     if (status == 0) {
-        enlist(&job, fresh);
+        enlist(fresh, job.tag, job.on_sleep);
         status = slab_begin(fresh);
         if (status == 0)
             status = place_in_slab(&job);
@@ -151,14 +158,13 @@ static int allocate_whole(const allocation *job) {
         reservation_drop(fresh);
         return status;
     }
-    enlist(job, fresh);
-    *job->buffer = (carpool_buffer){.memory = fresh, .size = job->buffer->size};
-    LIST_INSERT_HEAD(&fresh->buffers, job->buffer, link);
+    buffer_take_whole(job->buffer, fresh, job->tag, job->on_sleep);
     group_unlock(job->wish.group);
     return 0;
 }
 
-static int read_options(const carpool_buffer_options *given, allocation *job) {
+int buffer_read_options(const carpool_buffer_options *given, extent_wish *wish, const char **tag,
+                        carpool_on_sleep *on_sleep) {
     carpool_buffer_options options;
     int status = options_read(&options, sizeof options, given);
     if (status == 0 && options.tag)
@@ -167,11 +173,15 @@ static int read_options(const carpool_buffer_options *given, allocation *job) {
         status = fail(EINVAL, "on_sleep is not one of carpool_on_sleep");
     if (status != 0)
         return status;
-    job->wish.group = group_or_default(options.group);
-    job->wish.timeout = options.timeout;
-    job->tag = options.tag ? options.tag : "";
-    job->on_sleep = options.on_sleep;
-    return device_find(options.device, &job->wish.device);
+    wish->group = group_or_default(options.group);
+    wish->timeout = options.timeout;
+    *tag = options.tag ? options.tag : "";
+    *on_sleep = options.on_sleep;
+    return device_find(options.device, &wish->device);
+}
+
+static int read_options(const carpool_buffer_options *given, allocation *job) {
+    return buffer_read_options(given, &job->wish, &job->tag, &job->on_sleep);
 }
 
 int carpool_private_buffer_check(const carpool_buffer_options *options) {

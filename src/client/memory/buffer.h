@@ -23,6 +23,15 @@ typedef struct extent_wish {
 /* A spare, or a new one from the daemon. It is not yet a member of its group. */
 int buffer_obtain_memory(const extent_wish *wish, reservation **obtained);
 
+/* Checks the options, and fills in the wish's group, device and timeout. The tag is never NULL. */
+int buffer_read_options(const carpool_buffer_options *given, extent_wish *wish, const char **tag,
+                        carpool_on_sleep *on_sleep);
+
+/* Makes a new reservation a member of its group, with one buffer that keeps its size. Under the
+ * group's lock. */
+void buffer_take_whole(carpool_buffer *buffer, reservation *memory, const char *tag,
+                       carpool_on_sleep on_sleep);
+
 /* The rest are under the group's lock. See slab.c. */
 
 /* The size of the slab for a buffer, or 0 if it is too large for one. */

@@ -85,7 +85,9 @@ static int wrap(opencl_use *use, void *queue, void **object) {
     if (status != 0)
         return status;
     reservation *memory = use->pin.memory;
-    status = add_queue(memory, queue);
+    status = memory->elastic && *use->pin.purpose
+                 ? fail(ENOTSUP, "an elastic buffer's pages come and go, so a GPU cannot pin them")
+                 : add_queue(memory, queue);
     group_unlock(memory->group);
     if (status == 0)
         status = opencl_wrap(queue, (void *)use->pin.address, use->pin.size,
@@ -124,6 +126,16 @@ int carpool_memory_cl_mem(void *address, uint64_t size, struct _cl_command_queue
     return 0;
 }
 
+static bool lacks_pages(const char *address, uint64_t size) {
+    tables_lock();
+    const reservation *found = addresses_find(address, size);
+    bool lacks = found && found->elastic &&
+                 !page_set_covers(&found->elastic->paging.committed,
+                                  (uint64_t)(address - found->address), size);
+    tables_unlock();
+    return lacks;
+}
+
 int carpool_memory_copy(const char *device_name, void *to, const void *from, uint64_t size) {
     const device *device = NULL;
     int status = device_find(device_name, &device);
@@ -133,6 +145,8 @@ int carpool_memory_copy(const char *device_name, void *to, const void *from, uin
         return fail(EINVAL, "cannot copy to or from NULL");
     if (size && (carpool_private_inspect(to).asleep || carpool_private_inspect(from).asleep))
         return fail(EBUSY, ASLEEP_ADVICE);
+    if (lacks_pages(to, size))
+        return fail(EFAULT, "cannot write to a page that is not committed");
     status = device->operations->drain(device);
     if (status == 0)
         status = device->operations->copy(device, to, from, size);

@@ -1,5 +1,6 @@
 #include "client/memory/exposure.h"
 
+#include "base/error.h"
 #include "device/opencl.h"
 
 #include <string.h>
@@ -7,6 +8,8 @@
 int exposure_begin(reservation *memory, const device *device, void **address) {
     if (device_on_host(device))
         return device->operations->locate(device, memory->address, address);
+    if (memory->elastic)
+        return fail(ENOTSUP, "an elastic buffer's pages come and go, so they cannot be pinned");
     size_t kind = 0;
     while (device_kind_at(kind) != device->kind)
         kind++;

@@ -37,14 +37,17 @@ int pin_take(pin *pin) {
         pin->device = found->device;
         pin->access = found->access;
         pin->on_sleep = found->on_sleep;
+        pin->pages = found->elastic ? found->elastic->paging.committed : (page_set){0};
+        pin->pages.lead = (uint64_t)(pin->address - found->address);
         mark_exported(pin);
     }
     tables_unlock();
     return asleep ? fail(EBUSY, ASLEEP_ADVICE) : 0;
 }
 
-void pin_allow_sleep(pin *pin, const pin_suspender *suspender) {
+void pin_set_suspender(pin *pin, const pin_suspender *suspender, bool may_sleep) {
     tables_lock();
+    pin->may_sleep = may_sleep;
     pin->suspender = suspender;
     tables_unlock();
 }
@@ -57,13 +60,22 @@ bool pin_is_sealed_whole(const pin *pin) {
 int pin_export(const pin *pin, bool writable, int *fd, uint64_t *offset) {
     backing *backing = reservation_backing(pin->memory);
     extent_handle copy = NO_EXTENT;
-    int status = host_operations.export(&host_device, &backing->extent, writable, 0, &copy);
+    elastic_memory *elastic = pin->memory->elastic;
+    extent_handle *own = elastic ? &elastic->paging.extent : &backing->extent;
+    int status = host_operations.export(&host_device, own, writable, 0, &copy);
     *fd = copy.fd;
     *offset = (uint64_t)(pin->address - backing_address(backing));
     return status;
 }
 
+uint64_t pin_page_set_offset(const pin *pin) {
+    return pin->memory->elastic->paging.size;
+}
+
 int pin_lend(const pin *pin, extent_loan *loan) {
+    *loan = (extent_loan){0};
+    if (pin->memory->elastic)
+        return fail(ENOTSUP, "an elastic buffer's pages come and go");
     const backing *backing = reservation_backing(pin->memory);
     call call = {.request = {.operation = DAEMON_LEND, .hold = backing->hold->id}};
     int status = session_call(&call, LOAN_TIMEOUT);
@@ -104,7 +116,7 @@ int reservation_check_movable(const reservation *memory, bool for_sleep) {
         return fail(ENOTSUP, "the daemon is too old to let \"%s\" sleep on the host", hold->name);
     const pin *each = NULL;
     LIST_FOREACH(each, &memory->pins, link)
-        if (*each->purpose && !(for_sleep && each->suspender))
+        if (*each->purpose && !(for_sleep && each->may_sleep))
             return fail(EBUSY, "its memory is in use as %s", each->purpose);
     for (const exposure *use = memory->exposures; use < memory->exposures + DEVICE_KINDS; use++)
         if (use->device)
@@ -157,6 +169,15 @@ int pins_suspend(reservation *const *list, size_t count, double timeout) {
         each->suspender->drain(each);
     for (pin *each = kept; each && status == 0; each = each->next_kept)
         status = each->suspender->suspend(each, deadline);
+    let_go_of(kept);
+    return status;
+}
+
+int pins_leave_pages(reservation *memory, instant deadline) {
+    pin *kept = keep_suspenders(&memory, 1);
+    int status = 0;
+    for (pin *each = kept; each && status == 0; each = each->next_kept)
+        status = each->suspender->leave_pages(each, deadline);
     let_go_of(kept);
     return status;
 }

@@ -27,7 +27,7 @@ static void run_postponed(void) {
 /* What is kept just as a capture ends waits for the end of the next, or for a later closing. */
 bool postpone_if_captured(const reservation *memory, deferred *work) {
     static fork_watcher forks = {.in_child = reset_in_child};
-    if (memory->asleep || !is_captured(memory))
+    if ((memory->asleep && !memory->elastic) || !is_captured(memory))
         return false;
     tables_watch_forks(&forks);
     STACK_PUSH(&postponed, work, next);

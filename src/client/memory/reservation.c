@@ -58,7 +58,7 @@ static void after_fork_in_child(void) {
         reset_in_child(memory);
 }
 
-int reservation_create(hold *hold, reservation **created) {
+static int create(hold *hold, elastic_memory *elastic, reservation **created) {
     static fork_watcher forks = {
         .before = before_fork, .in_parent = after_fork_in_parent, .in_child = after_fork_in_child};
     tables_watch_forks(&forks);
@@ -67,11 +67,12 @@ int reservation_create(hold *hold, reservation **created) {
     if (!fresh || !first) {
         free(fresh);
         free(first);
-        session_release(hold);
         return fail_no_memory();
     }
-    *fresh =
-        (reservation){.references = 1, .group = group_share(hold->group), .device = hold->device};
+    *fresh = (reservation){.references = 1,
+                           .group = group_share(hold->group),
+                           .device = hold->device,
+                           .elastic = elastic};
     *first = (backing){.reservation = fresh, .hold = hold, .extent = NO_EXTENT, .saved.fd = -1};
     LIST_INSERT_HEAD(&fresh->backings, first, link);
     tables_lock();
@@ -79,6 +80,33 @@ int reservation_create(hold *hold, reservation **created) {
     tables_unlock();
     *created = fresh;
     return 0;
+}
+
+int reservation_create(hold *hold, reservation **created) {
+    int status = create(hold, NULL, created);
+    if (status != 0)
+        session_release(hold);
+    return status;
+}
+
+int reservation_create_elastic(charge *charge, uint64_t size, uint64_t page_size,
+                               reservation **created) {
+    reservation *fresh = NULL;
+    elastic_memory *elastic = calloc(1, sizeof *elastic);
+    int status = elastic ? create(charge_hold(charge), elastic, &fresh) : fail_no_memory();
+    if (status != 0) {
+        free(elastic);
+        charge_end(charge);
+        return status;
+    }
+    elastic->charge = charge;
+    status = addresses_reserve(fresh, size, CARPOOL_READ_WRITE)
+                 ?: paging_begin(&elastic->paging, fresh->device, fresh->address, size, page_size);
+    if (status != 0)
+        reservation_destroy(fresh);
+    else
+        *created = fresh;
+    return status;
 }
 
 int reservation_drain(const reservation *memory) {
@@ -115,15 +143,26 @@ bool reservation_share(reservation *memory) {
 static void give_up_memory(reservation *memory) {
     /* A buffer was drained when it closed. Doing it again as its spare expires would break a graph
      * that is being captured. */
-    if (!memory->asleep && !memory->reusable)
+    if ((!memory->asleep || memory->elastic) && !memory->reusable)
         reservation_drain(memory);
     exposures_end(memory);
     EACH_BACKING(each, memory)
-        if (!memory->asleep)
+        if (!memory->asleep && !memory->elastic)
             backing_unmap(each);
+    if (memory->elastic && memory->elastic->paging.device)
+        paging_end(&memory->elastic->paging);
     if (memory->scratch_view)
         host_unmap_part(memory->scratch_view, reservation_span(memory));
     addresses_release(memory);
+}
+
+static void free_elastic(const reservation *memory) {
+    elastic_memory *elastic = memory->elastic;
+    if (memory->orphaned && elastic->paging.device)
+        paging_forget(&elastic->paging);
+    charge_end(elastic->charge);
+    free(elastic->saved.all);
+    free(elastic);
 }
 
 void reservation_destroy(reservation *memory) {
@@ -141,9 +180,12 @@ void reservation_destroy(reservation *memory) {
             backing_drop_saved(each);
             changes_drop(each);
         }
-        session_release(each->hold);
+        if (!memory->elastic)
+            session_release(each->hold);
         free(each);
     }
+    if (memory->elastic)
+        free_elastic(memory);
     carpool_group_close(memory->group);
     free(memory->queues);
     free(memory->slab);

@@ -5,7 +5,8 @@
  * Fields that other threads or a forked child read change only under tables_lock(). */
 #pragma once
 
-#include "client/session/session.h"
+#include "client/session/charge.h"
+#include "device/paging.h"
 
 #define TAG_CAPACITY 64
 #define ASLEEP_ADVICE "the memory is asleep; wake it, or take a turn"
@@ -39,6 +40,13 @@ typedef struct exposure {
     uint32_t others; /* a bit for each further device that has been given an address */
 } exposure;
 
+/* What an elastic buffer has in the place of an extent. Under the group's lock. */
+typedef struct elastic_memory {
+    charge *charge;  /* which has the backing's hold */
+    paging paging;   /* once the reservation has addresses */
+    page_runs saved; /* the pages whose contents were last saved, side by side */
+} elastic_memory;
+
 typedef struct reservation {
     LIST_ENTRY(reservation) link;
     unsigned references;
@@ -51,6 +59,7 @@ typedef struct reservation {
     bool asleep;        /* from the start of a sleep to the end of the wake */
     bool orphaned;      /* it stayed with the parent of this process */
     LIST_HEAD(, backing) backings;
+    elastic_memory *elastic; /* NULL unless it is an elastic buffer's */
     LIST_HEAD(, pin) pins;
     deferred *parked; /* closings of buffers that are still pinned */
 
@@ -80,6 +89,10 @@ typedef struct reservation {
  * not yet mapped. */
 int reservation_create(hold *hold, reservation **created);
 
+/* The same for an elastic buffer, which gets its addresses. It takes over the charge. */
+int reservation_create_elastic(charge *charge, uint64_t size, uint64_t page_size,
+                               reservation **created);
+
 /* Segments, spares and saved copies have just one. */
 static inline backing *reservation_backing(const reservation *memory) {
     return LIST_FIRST(&memory->backings);
@@ -87,6 +100,11 @@ static inline backing *reservation_backing(const reservation *memory) {
 
 static inline uint64_t reservation_span(const reservation *memory) {
     return device_extent_size(memory->device, memory->size);
+}
+
+/* How much memory it has while it is awake. */
+static inline uint64_t reservation_weight(const reservation *memory) {
+    return memory->elastic ? charge_committed(memory->elastic->charge) : memory->size;
 }
 
 /* Waits for every device that may be using it. */
@@ -143,6 +161,8 @@ int reservation_check_movable(const reservation *memory, bool for_sleep);
 /* These go through the pins that have a suspender, under the group's lock. */
 int pins_suspend(reservation *const *list, size_t count, double timeout);
 void pins_resume(reservation *const *list, size_t count);
+/* Returns once nothing uses the pages that are no longer marked as committed. */
+int pins_leave_pages(reservation *memory, instant deadline);
 
 /* Keeps the work until the pins on a range have gone, if there are any, and then submits it. */
 bool pins_hold_up(reservation *memory, const char *address, uint64_t size, deferred *work);

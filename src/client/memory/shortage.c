@@ -10,6 +10,7 @@
 #define SHORT_LOOK (5 * MILLISECOND)
 #define LONG_LOOK (100 * MILLISECOND)
 #define MOST_TRIES 16
+#define PASSED_ON (FLAG_BLOCKS_PROCESS | FLAG_NO_SLEEP)
 
 /* Looks until there is enough, or there has been no gain for `period`. */
 static bool room_comes(uint64_t needed, instant period, host_room *room) {
@@ -27,10 +28,9 @@ static bool room_comes(uint64_t needed, instant period, host_room *room) {
 }
 
 static int ask_for_room(hold *hold, uint64_t needed, instant deadline) {
-    call call = {
-        .request = {.operation = DAEMON_MAKE_ROOM, .flags = hold->asked_with & FLAG_BLOCKS_PROCESS},
-        .group = hold->group,
-        .anonymous = hold->flags & FLAG_COPY};
+    call call = {.request = {.operation = DAEMON_MAKE_ROOM, .flags = hold->asked_with & PASSED_ON},
+                 .group = hold->group,
+                 .anonymous = hold->flags & FLAG_COPY};
     host_room room;
     int status = 0;
     for (instant period = SHORT_LOOK; !room_comes(needed, period, &room);) {
@@ -85,4 +85,12 @@ int shortage_check(hold *hold, uint64_t needed) {
     return host_check_room(needed) == 0
                ? 0
                : make_room(hold, needed, deadline_for_daemon(hold->timeout));
+}
+
+int shortage_on_card(hold *hold, uint64_t needed) {
+    call call = {.request = {.operation = DAEMON_MAKE_ROOM,
+                             .size = needed,
+                             .flags = hold->asked_with & PASSED_ON},
+                 .group = hold->group};
+    return call_set_device(&call, hold->device) ?: session_call(&call, hold->timeout);
 }

@@ -10,3 +10,6 @@ int shortage_back(hold *hold, int fd, void *address, bool shared, const filler *
 
 /* Like host_check_room(), but makes room. */
 int shortage_check(hold *hold, uint64_t needed);
+
+/* For a card that has refused `needed` bytes of an elastic buffer, although its pool has room. */
+int shortage_on_card(hold *hold, uint64_t needed);

@@ -1,11 +1,8 @@
 #include "client/memory/spare.h"
 
-#include "base/text.h"
 #include "client/memory/exposure.h"
 #include "client/session/agent.h"
 #include "client/session/page.h"
-
-#include <string.h>
 
 #define MAX_SPARES 32
 #define LIFETIME (2 * SECOND)
@@ -18,26 +15,6 @@ static TAILQ_HEAD(spare_list,
                   reservation) spares = TAILQ_HEAD_INITIALIZER(spares); /* newest first */
 static size_t spare_count;                                              /* without the copies */
 static bool expiry_posted;
-static const device *devices[COUNT_OF((tenant_page){0}.entries)];
-
-static struct spare_entry *entry_of(const device *device) {
-    tenant_page *page = page_get();
-    size_t index = 0;
-    while (index < COUNT_OF(devices) && devices[index] && devices[index] != device)
-        index++;
-    if (index == COUNT_OF(devices))
-        return NULL;
-    if (!devices[index])
-        text_copy(page->entries[index].uuid, UUID_CAPACITY, device->uuid);
-    devices[index] = device;
-    return &page->entries[index];
-}
-
-/* `bytes` wraps around to subtract. */
-static void count(struct spare_entry *entry, bool of_copy, uint64_t bytes) {
-    atomic_fetch_add_explicit(&entry->of_copies, of_copy ? bytes : 0, memory_order_relaxed);
-    atomic_fetch_add_explicit(&entry->bytes, bytes, memory_order_release); /* see tenant_page */
-}
 
 static bool is_copy(const reservation *memory) {
     return reservation_backing(memory)->hold->flags & FLAG_COPY;
@@ -56,13 +33,13 @@ static void unlist(reservation *memory) {
 }
 
 static void release(reservation *memory) {
-    tables_lock();
-    struct spare_entry *entry = entry_of(memory->device);
-    tables_unlock();
+    const device *device = memory->device;
     bool was_copy = is_copy(memory);
     uint64_t bytes = memory->size;
     reservation_destroy(memory);
-    count(entry, was_copy, -bytes);
+    tables_lock();
+    page_count_spare(device, was_copy, -bytes);
+    tables_unlock();
 }
 
 static int trim(carpool_group *none) {
@@ -83,7 +60,6 @@ static void reset_in_child(void) {
     TAILQ_INIT(&spares);
     spare_count = 0;
     expiry_posted = false;
-    memset(devices, 0, sizeof devices);
 }
 
 /* Under tables_lock(). */
@@ -107,20 +83,19 @@ bool spare_keep(reservation *memory) {
     tables_lock();
     if (!expiry_posted)
         start_expiry();
-    struct spare_entry *entry = entry_of(memory->device);
+    bool kept = page_count_spare(memory->device, is_copy(memory), memory->size);
     reservation *oldest =
-        entry && !is_copy(memory) && spare_count == MAX_SPARES ? oldest_buffer() : NULL;
+        kept && !is_copy(memory) && spare_count == MAX_SPARES ? oldest_buffer() : NULL;
     if (oldest)
         unlist(oldest);
-    if (entry) {
+    if (kept) {
         TAILQ_INSERT_HEAD(&spares, memory, spare_link);
         spare_count += !is_copy(memory);
-        count(entry, is_copy(memory), memory->size);
     }
     tables_unlock();
     if (oldest)
         release(oldest);
-    return entry;
+    return kept;
 }
 
 reservation *spare_take(const carpool_group *group, const device *device, uint64_t size) {
@@ -133,7 +108,7 @@ reservation *spare_take(const carpool_group *group, const device *device, uint64
             best = each;
     if (best) {
         unlist(best);
-        count(entry_of(device), is_copy(best), -best->size);
+        page_count_spare(device, is_copy(best), -best->size);
         best->references = 1;
     }
     tables_unlock();

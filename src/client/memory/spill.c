@@ -57,16 +57,26 @@ static int make_room(int fd, uint64_t size) {
     return 0;
 }
 
-/* On one thread: file systems let one write into a file at a time. */
-int spill_write(const char *address, uint64_t size, int *spilled) {
-    const char *folder = settings_spill_folder();
-    int fd = open_nameless(folder);
-    int status = fd < 0 ? fd : make_room(fd, size);
+static int write_part(int fd, const char *address, uint64_t size, uint64_t offset) {
+    int status = 0;
     for (uint64_t at = 0; at < size && status == 0; at += WRITE_STEP) {
         status = at ? wait_check_interrupt() : 0;
         if (status == 0)
-            status = file_write_at(fd, address + at, MIN(WRITE_STEP, size - at), at);
+            status = file_write_at(fd, address + at, MIN(WRITE_STEP, size - at), offset + at);
     }
+    return status;
+}
+
+/* On one thread: file systems let one write into a file at a time. */
+int spill_write(const char *address, const carpool_range *parts, size_t count, int *spilled) {
+    const char *folder = settings_spill_folder();
+    uint64_t size = 0, written = 0;
+    for (size_t i = 0; i < count; i++)
+        size += parts[i].size;
+    int fd = open_nameless(folder);
+    int status = fd < 0 ? fd : make_room(fd, size);
+    for (size_t i = 0; i < count && status == 0; written += parts[i++].size)
+        status = write_part(fd, address + parts[i].offset, parts[i].size, written);
     if (status == 0) {
         *spilled = fd;
         return 0;

@@ -2,9 +2,10 @@
  * last fd. They go through the page cache, which the kernel writes out and reuses as it needs. */
 #pragma once
 
-#include <stdint.h>
+#include <carpool.h>
 
-int spill_write(const char *address, uint64_t size, int *fd);
+/* Writes the parts of the memory at `address` side by side. */
+int spill_write(const char *address, const carpool_range *parts, size_t count, int *fd);
 
 /* For a filler, whose context points to the fd. */
 int spill_read_piece(void *fd, char *to, uint64_t start, uint64_t end);

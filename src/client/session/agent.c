@@ -4,6 +4,7 @@
 #include "base/fork.h"
 #include "base/text.h"
 #include "base/thread.h"
+#include "client/session/charge.h"
 #include "client/session/page.h"
 #include "client/session/session.h"
 
@@ -80,6 +81,8 @@ static int obey_next_order(void) {
                             .group = call.reply.group,
                             .order_serial = call.reply.order_serial};
     order_handler *trim = handler_of(ORDER_TRIM);
+    if (order.order == ORDER_TRIM)
+        charges_trim();
     status = order.order != ORDER_TRIM ? start_obeying(&order) : trim ? trim(NULL) : 0;
     if (order.order == ORDER_TRIM || status < 0)
         report(&order, status);

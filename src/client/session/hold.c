@@ -36,6 +36,10 @@ void hold_describe(const hold *hold, daemon_request *request) {
                                 .thread = hold->origin.thread};
     if (hold->kind == HOLD_TURN)
         request->label = hold->origin.label;
+    if (hold->flags & FLAG_ELASTIC) {
+        request->minimum = hold->minimum;
+        request->slot = hold->slot;
+    }
     group_describe(hold->group, request);
     text_copy(request->device, UUID_CAPACITY, hold->device ? hold->device->uuid : "");
     text_copy(request->name_space, NAMESPACE_CAPACITY, hold->name_space);

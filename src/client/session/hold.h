@@ -27,6 +27,8 @@ typedef struct hold {
     uint32_t flags;
     bool asleep;
     turn_origin origin; /* of a turn */
+    uint64_t minimum;   /* these two of an elastic buffer */
+    uint32_t slot;
     char name_space[NAMESPACE_CAPACITY];
     char name[NAME_CAPACITY];
 

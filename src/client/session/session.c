@@ -198,7 +198,7 @@ static int reconnect(const call *call, instant deadline) {
     daemon_fd = fd;
     unanswered = 0;
     listening = false;
-    page_clear_urgencies();
+    page_clear_requests();
     int status = say_hello(deadline);
     for (hold *each = LIST_FIRST(&holds); each && status == 0; each = LIST_NEXT(each, link))
         status = declare(each, MAX(deadline, clock_now() + SECOND));
@@ -421,7 +421,11 @@ int session_attempt(call *call, instant deadline) {
     if (status < 0)
         return status;
     complete_request(call);
+    if (call->before)
+        call->before(call);
     status = exchange_reconnecting(call, deadline);
+    if (call->after)
+        call->after(call, status);
     bool answered = unanswered == 0;
     call->queued = status == -EINPROGRESS || !answered;
     if (call->hold)

@@ -16,6 +16,8 @@ typedef struct call {
     bool passive;         /* it is not worth a new connection */
     bool starts_none;     /* nor a new daemon */
     bool returns;         /* only to the socket of the last connection */
+    /* If not NULL, these run around each attempt, with no other call in between. */
+    void (*before)(struct call *), (*after)(struct call *, int status);
     bool sent, queued;
     instant waiting_since; /* 0 unless it has been awaited */
     daemon_reply reply;

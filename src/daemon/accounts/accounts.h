@@ -59,10 +59,10 @@ typedef struct accounts {
     TAILQ_HEAD(, tenant) tenants;
     LIST_HEAD(, job) named_jobs;
     void *users;
-    LIST_HEAD(, tenant_group) turn_takers;
+    LIST_HEAD(, tenant_group) turn_takers, elastic_groups;
     size_t holds, configured_jobs;
     uint64_t last_mark;
-    bool wanted_changed; /* see wanted_publish() */
+    bool wanted_changed, ceilings_changed; /* see wanted_publish() and ceilings_publish() */
     listener listeners[MAX_LISTENERS];
     size_t listener_count;
     int knocker; /* see protocol/knock.h; -1 if there is none */
@@ -92,7 +92,8 @@ typedef struct tenant_hold {
     bool was_draft; /* when it was declared, but an earlier daemon had published it */
     uint64_t label, outer, thread; /* of a turn */
     instant began;
-    uint32_t row; /* in the holdings; 0 if it has none */
+    uint32_t row;            /* in the holdings; 0 if it has none */
+    struct elastic *elastic; /* NULL unless it is an elastic buffer */
 } tenant_hold;
 
 /* Something that a tenant has been told to do. It lapses unless it is repeated. */
@@ -107,11 +108,12 @@ typedef struct order {
 struct tenant_group {
     uint64_t id;
     tenant *tenant;
-    LIST_ENTRY(tenant_group) link, taker_link;
+    LIST_ENTRY(tenant_group) link, taker_link, elastic_link;
     char name[GROUP_CAPACITY];
     int32_t priority;
     unsigned references;
     LIST_HEAD(, tenant_hold) holds, turns;
+    LIST_HEAD(, elastic) elastics;
     bool takes_turns;
     instant idle_since, busy_since;
 
@@ -140,8 +142,9 @@ struct tenant_group {
     urgency urgency, shown_urgency; /* see wanted.h */
     instant wanted_by;
 
-    bool stuck; /* these two are scratch marks for admission */
+    bool stuck; /* the rest are scratch marks for admission */
     uint64_t counted_in;
+    uint64_t part, offer; /* see shrinking.h */
 };
 
 struct tenant {
@@ -163,6 +166,7 @@ struct tenant {
     int bell; /* -1 unless it listens for orders */
     const tenant_page *spares;
     wanted_page *wanted;
+    elastic_page *elastic_page; /* in the same mapping; it may be NULL */
     order trim;
     bool has_taken_turns;
     unsigned hold_count;

@@ -84,7 +84,7 @@ int ballast_add_piece(pool *pool) {
 /* On the host a piece is not handed on: it is in small pages, and charged to the daemon. */
 bool ballast_make_way(pool *pool, uint64_t bytes, extent_handle *handle) {
     ballast *newest = SLIST_FIRST(&pool->ballast);
-    bool fits = newest && newest->bytes == bytes && !pool->facts.on_host;
+    bool fits = handle && newest && newest->bytes == bytes && !pool->facts.on_host;
     uint64_t kept = MIN(pool->reserved - MIN(bytes, pool->reserved), unused_in(pool));
     if (fits)
         *handle = take_piece(pool);

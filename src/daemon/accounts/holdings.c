@@ -47,7 +47,7 @@ static uint32_t take_row(holdings *holdings) {
 /* Its bytes are 0 if it needs no row. */
 static kept_hold describe(const tenant_hold *hold) {
     const extent *extent = hold->extent;
-    if (!extent || (hold->asleep && !extent->publication))
+    if (!extent || !extent->bytes || (hold->asleep && !extent->publication))
         return (kept_hold){0};
     return (kept_hold){hold->group->tenant->id, extent->publication ? extent->id : 0, extent->bytes,
                        (hold->asleep ? 0 : KEPT_AWAKE) | (hold->sleeps ? KEPT_SLEEPS : 0),

@@ -144,6 +144,10 @@ void extent_charge(extent *extent, payers payers) {
 
 int extent_realise(extent *extent, payers payers) {
     extent_charge(extent, payers);
+    if (extent->is_elastic) {
+        ballast_make_way(extent->pool, extent->bytes, NULL);
+        return 0;
+    }
     extent->empty = extent->movable;
     int status = ballast_make_way(extent->pool, extent->bytes, &extent->handle)
                      ? 0
@@ -153,6 +157,18 @@ int extent_realise(extent *extent, payers payers) {
     else
         payers.usage->files++;
     return status;
+}
+
+void extent_resize(extent *extent, uint64_t bytes) {
+    uint64_t before = extent->bytes, change = bytes - before; /* which wraps around to subtract */
+    extent->size = extent->bytes = bytes;
+    if (!extent->resident)
+        return;
+    extent->pool->used += change;
+    for (size_t i = 0; i < PAYERS; i++)
+        extent->payers.all[i]->used[extent->pool->index] += change;
+    if (bytes > before)
+        ballast_make_way(extent->pool, change, NULL);
 }
 
 bool extent_has_handle(const extent *extent) {

@@ -78,7 +78,8 @@ typedef struct extent {
     SLIST_ENTRY(extent) recovery_link;
     instant in_children_since; /* 0 if it is not: see children.h */
     LIST_ENTRY(extent) children_link;
-    bool declared; /* an earlier daemon granted it to attachments, so this one has no handle */
+    bool declared;   /* an earlier daemon granted it to attachments, so this one has no handle */
+    bool is_elastic; /* it never has a handle, and its size changes */
 
     /* A read-only segment on a card can leave it, once a tenant has filled a copy on the host. One
      * on the host can if an attachment has asked to sleep, once a tenant has written a file. */
@@ -152,6 +153,9 @@ void extent_charge(extent *extent, payers payers);
 int extent_realise(extent *extent, payers payers);
 void extent_evict(extent *extent);
 
+/* For an elastic one. It checks no limit either. */
+void extent_resize(extent *extent, uint64_t bytes);
+
 /* Takes over an fd as the handle of a resident extent that has none. */
 void extent_adopt_fd(extent *extent, int fd);
 bool extent_has_handle(const extent *extent);
@@ -176,7 +180,8 @@ void extent_review(extent *extent);
 bool ballast_is_short(const pool *pool);
 uint64_t ballast_most_pieces(const pool *pool);
 int ballast_add_piece(pool *pool);
-/* Makes way for an extent that has just been charged. True if a piece can be that extent. */
+/* Makes way for bytes that have just been charged. True if a piece can be their extent, and
+ * `handle` is not NULL. */
 bool ballast_make_way(pool *pool, uint64_t bytes, extent_handle *handle);
 void ballast_visit_fds(const pool *pool, void (*visit)(int fd, void *), void *context);
 void ballast_clear(pool *pool);

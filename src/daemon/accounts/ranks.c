@@ -24,6 +24,10 @@ bool group_has_ranks(const tenant_group *group) {
     return rank_next(group, rank_next(group, NULL));
 }
 
+bool group_is_rank_of(const tenant_group *one, const tenant_group *other) {
+    return one->tenant->job == other->tenant->job && rank_in(one->tenant, other) == one;
+}
+
 tenant_group *rank_in_turn(const tenant_group *group) {
     tenant_group *latest = NULL;
     EACH_RANK(each, group)

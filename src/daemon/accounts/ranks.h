@@ -15,6 +15,7 @@ tenant_group *rank_next(const tenant_group *group, const tenant_group *each);
     for (tenant_group * (each) = rank_next(group, NULL); (each); (each) = rank_next(group, each))
 
 bool group_has_ranks(const tenant_group *group); /* besides itself */
+bool group_is_rank_of(const tenant_group *one, const tenant_group *other);
 
 /* Whether some process has a rank of each, so that their turns may be nested. */
 bool ranks_share_a_process(const tenant_group *one, const tenant_group *other);

@@ -4,6 +4,7 @@
 #include "base/socket.h"
 #include "base/text.h"
 #include "daemon/accounts/children.h"
+#include "daemon/accounts/elastic.h"
 #include "daemon/accounts/holdings.h"
 #include "daemon/accounts/ranks.h"
 #include "daemon/accounts/wanted.h"
@@ -270,6 +271,7 @@ void hold_release(tenant_hold *hold) {
     LIST_REMOVE(hold, link);
     if (hold->kind == HOLD_TURN)
         end_turn(hold);
+    elastic_end(hold);
     hold_set(hold, HOLD_WAIT, NULL);
     names_drop(&accounts->names, hold->name);
     tdelete(hold, &group->tenant->holds, compare_ids);

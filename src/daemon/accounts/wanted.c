@@ -5,18 +5,23 @@
 #include "device/host.h"
 
 int wanted_open_page(tenant *tenant, int fd) {
-    if (tenant->wanted || !memfd_holds(fd, sizeof(tenant_page) + sizeof(wanted_page)))
+    uint64_t size = sizeof(wanted_page);
+    if (tenant->wanted || !memfd_holds(fd, sizeof(tenant_page) + size))
         return 0;
+    if (memfd_holds(fd, sizeof(tenant_page) + size + sizeof(elastic_page)))
+        size += sizeof(elastic_page);
     void *page = NULL;
-    int status =
-        host_map_part(fd, sizeof(tenant_page), sizeof(wanted_page), CARPOOL_READ_WRITE, &page);
+    int status = host_map_part(fd, sizeof(tenant_page), size, CARPOOL_READ_WRITE, &page);
     tenant->wanted = page;
+    if (page && size > sizeof(wanted_page))
+        tenant->elastic_page = (elastic_page *)(tenant->wanted + 1);
     return status;
 }
 
 void wanted_close_page(tenant *tenant) {
     if (tenant->wanted)
-        host_unmap_part(tenant->wanted, sizeof *tenant->wanted);
+        host_unmap_part(tenant->wanted,
+                        sizeof(wanted_page) + (tenant->elastic_page ? sizeof(elastic_page) : 0));
 }
 
 static void show(const tenant_group *group, urgency urgency) {

@@ -4,7 +4,8 @@
 
 #include "daemon/accounts/accounts.h"
 
-/* Maps the wanted_page in the file that a tenant listens with, if that has one. */
+/* Maps the wanted_page and the elastic_page, as far as the file that a tenant listens with has
+ * them. */
 int wanted_open_page(tenant *tenant, int fd);
 void wanted_close_page(tenant *tenant);
 

@@ -22,6 +22,13 @@ typedef struct claim {
     bool inside;   /* a turn, which cannot end while it waits */
     instant since;
 
+    /* For DAEMON_RESIZE. Past its minimum it `grows`, and its group's part would then be `part`. */
+    bool resizes, grows;
+    bool spares_groups; /* see FLAG_NO_SLEEP */
+    uint64_t part;
+
+    bool spares_ranks; /* its group's, since they all fit at once and may be waiting for it */
+
     /* For DAEMON_MAKE_ROOM: what the host lacks, and in which control group; "" is the machine. */
     uint64_t host_lack;
     char control_group[CONTROL_GROUP_CAPACITY];
@@ -30,8 +37,13 @@ typedef struct claim {
     uint64_t short_pools, short_for_job, short_for_user, short_for_listener;
     bool short_of_several; /* limits */
     instant stalled_at;    /* when it was last found to need a turn to end */
+    bool gathers;          /* others have been asked to give it memory */
     uint64_t sleeps_job;   /* for 'carpool sleep': the job's id, which is only compared */
 } claim;
+
+static inline bool claim_may_evict(const claim *claim) {
+    return (claim->enters || claim->inside) && !claim->spares_groups;
+}
 
 typedef struct waiter {
     TAILQ_ENTRY(waiter) link;
@@ -56,6 +68,10 @@ typedef struct admission {
 int admission_admit(exchange *exchange, extent **extents, size_t count);
 int serve_make_room(exchange *exchange);
 
+/* Gives 0 if an elastic buffer that is awake may have the request's size, and adds the slack to
+ * `size` if it may have that too. It may queue the request. */
+int admission_resize(exchange *exchange, const struct elastic *buffer, uint64_t *size);
+
 /* Starts a claim for the request, which keeps its place if it has asked before. */
 void claim_begin(const exchange *exchange, claim *claim, instant now);
 
@@ -66,6 +82,9 @@ int queue_wait(exchange *exchange, const claim *claim, waiter *behind);
 int queue_await_recovery(exchange *exchange);
 
 void queue_withdraw(const exchange *exchange);
+/* Takes back what a claim has asked of turns and of elastic buffers. Gives whether there was any.
+ */
+bool queue_unask(accounts *accounts, instant since);
 void queue_forget_tenant(admission *admission, const tenant *tenant);
 
 /* Has waiters ask again, if the ledger says that something has changed for them. */

@@ -1,11 +1,12 @@
 /* Carrying out the plans for a claim, until it is granted, queued or refused. */
 #include "base/error.h"
 #include "daemon/accounts/children.h"
+#include "daemon/accounts/elastic.h"
 #include "daemon/accounts/ranks.h"
 #include "daemon/accounts/wanted.h"
 #include "daemon/admission/control_groups.h"
 #include "daemon/admission/orders.h"
-#include "daemon/admission/plan.h"
+#include "daemon/admission/shrinking.h"
 #include "daemon/recovery/keeping.h"
 
 #include <stdlib.h>
@@ -18,6 +19,9 @@ static void take_step(const step *step, const claim *claim, instant now) {
         break;
     case STEP_EVICT:
         extent_evict(step->extent);
+        break;
+    case STEP_SHRINK:
+        ceiling_set(step->elastic, claim->since, step->ceiling, now);
         break;
     case STEP_CHECK:
     case STEP_SLEEP:
@@ -48,6 +52,8 @@ static int follow_plan(exchange *exchange, claim *claim, pool *full, instant now
     if (plan.verdict == VERDICT_REFUSE)
         return full ? fail_while(-ENOMEM, "the pool has room, but other memory fills the card")
                     : explain_refusal(claim, &plan.limit);
+    if (plan.verdict == VERDICT_REFUSE_GROWTH)
+        return explain_refusal_for(plan.rival);
     if (plan.verdict == VERDICT_PLAN_AGAIN) /* only the tenant can see whether it still lacks any */
         claim->host_lack = 0;
     if (plan.verdict != VERDICT_WAIT)
@@ -92,7 +98,7 @@ static int pursue(exchange *exchange, claim *claim, extent **extents, size_t cou
             error_prepend("in the daemon");
     }
     if (status < 0 && status != -EINPROGRESS)
-        wanted_unmark_all(accounts, claim->since);
+        queue_unask(accounts, claim->since);
     return status;
 }
 
@@ -122,10 +128,71 @@ int admission_admit(exchange *exchange, extent **extents, size_t count) {
     return status;
 }
 
+static int take_if_free(const claim *claim, instant now) {
+    limit limit;
+    const waiter *rival = claim_find_gatherer(claim, now);
+    if (claim_next_limit(claim, &(size_t){0}, &limit))
+        return explain_refusal(claim, &limit);
+    return rival ? explain_refusal_for(rival) : 0;
+}
+
+static bool anyone_waits_for_room(const claim *claim, instant now) {
+    const waiter *each = NULL;
+    TAILQ_FOREACH(each, &claim->admission->waiters, link)
+        if (each->claim.gathers && each->claim.since != claim->since &&
+            !waiter_is_silent(each, now))
+            return true;
+    return false;
+}
+
+int admission_resize(exchange *exchange, const elastic *buffer, uint64_t *size) {
+    const daemon_request *request = &exchange->request;
+    uint64_t has = buffer->hold->extent->bytes;
+    instant now = clock_now();
+    claim claim;
+    claim_begin(exchange, &claim, now);
+    uint64_t *need = &claim.need[buffer->hold->pool->index];
+    *need = *size - MIN(*size, has);
+    claim.resizes = true;
+    claim.grows = *size > request->minimum;
+    claim.spares_groups = request->flags & (FLAG_NO_SLEEP | FLAG_IF_FREE);
+    claim.part = group_part_in(claim.group, buffer->hold->pool) + *need;
+    int status = *need ? queue_await_recovery(exchange) : 0;
+    if (status == 0 && *need)
+        status = request->flags & FLAG_IF_FREE ? take_if_free(&claim, now)
+                                               : pursue(exchange, &claim, NULL, 0, now);
+    uint64_t ample = *size + MIN(request->slack, LARGEST_EXTENT - *size);
+    *need = ample - MIN(ample, has);
+    if (status == 0 && claim_has_room(&claim) && !anyone_waits_for_room(&claim, now) &&
+        !exchange->tenant->accounts->awaited)
+        *size = ample;
+    return status;
+}
+
+/* Only the driver can say whether a card has room, so an extent of that size is made and let go. */
+static int make_room_on_card(exchange *exchange, claim *claim, instant now) {
+    ledger *ledger = &exchange->tenant->accounts->ledger;
+    pool *pool = NULL;
+    extent *trial = NULL;
+    int status = ledger_find_pool(ledger, exchange->request.device, &pool);
+    if (status == 0)
+        status =
+            ledger_new_extent(ledger, pool, 0, MIN(exchange->request.size, pool->capacity), &trial);
+    claim->resizes = true;
+    claim->spares_groups = exchange->request.flags & FLAG_NO_SLEEP;
+    if (status == 0)
+        status = pursue(exchange, claim, &trial, 1, now);
+    ledger_drop(ledger, trial);
+    return status;
+}
+
 int serve_make_room(exchange *exchange) {
     instant now = clock_now();
     claim claim;
     claim_begin(exchange, &claim, now);
+    if (device_kind_of(exchange->request.device))
+        return make_room_on_card(exchange, &claim, now);
+    claim.spares_groups = exchange->request.flags & FLAG_NO_SLEEP;
     claim.host_lack = MIN(exchange->request.size, LARGEST_EXTENT);
     claim_find_control_group(&claim, exchange->request.levels);
     int status = queue_await_recovery(exchange);

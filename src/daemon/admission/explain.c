@@ -150,11 +150,19 @@ int explain_refusal(const claim *claim, const limit *limit) {
     return fail(ENOMEM, "%s", text);
 }
 
+int explain_refusal_for(const waiter *rival) {
+    const tenant_group *group = rival->claim.group;
+    return fail(ENOMEM, "%s is waiting for that room", title_of(group->tenant, group).text);
+}
+
 int explain_wait(const plan *plan) {
-    static const char *const endings[] = {[OBSTACLE_ASKED] = "has been asked for memory",
-                                          [OBSTACLE_SILENT] = "does not answer; is it stopped?",
-                                          [OBSTACLE_OBEYING] = "has yet to give back memory",
-                                          [OBSTACLE_IN_TURN] = "is in its turn"};
+    static const char *const endings[] = {
+        [OBSTACLE_ASKED] = "has been asked for memory",
+        [OBSTACLE_SILENT] = "does not answer; is it stopped?",
+        [OBSTACLE_OBEYING] = "has yet to give back memory",
+        [OBSTACLE_IN_TURN] = "is in its turn",
+        [OBSTACLE_SHRINKING] = "has been asked to shrink",
+        [OBSTACLE_NOT_SHRINKING] = "does not answer the request to shrink its elastic memory"};
     const obstacle *obstacle = &plan->obstacle;
     const tenant_group *rival = plan->rival ? plan->rival->claim.group : NULL;
     if (rival)

@@ -4,6 +4,8 @@
 
 #include "daemon/admission/admission.h"
 
+#include <stdlib.h>
+
 /* One bound that a claim would exceed. */
 typedef struct limit {
     pool *pool;
@@ -16,6 +18,7 @@ typedef struct step {
     enum step_kind {
         STEP_TRIM,     /* order the tenant to give back its spares */
         STEP_EVICT,    /* the extent, which is dormant */
+        STEP_SHRINK,   /* give the elastic buffer a ceiling */
         STEP_CHECK,    /* ask the group whether it could sleep */
         STEP_SLEEP,    /* order the group to */
         STEP_WANT,     /* tell the group, and its ranks, that their turn is wanted */
@@ -26,8 +29,10 @@ typedef struct step {
         tenant *tenant;
         extent *extent;
         tenant_group *group;
+        struct elastic *elastic;
     };
     urgency urgency;
+    uint64_t ceiling;
     waiter *passed; /* by those that join a rank's turn; may be NULL */
 } step;
 
@@ -40,6 +45,8 @@ typedef struct obstacle {
         OBSTACLE_OBEYING,
         OBSTACLE_IN_TURN,
         OBSTACLE_ABSENT,
+        OBSTACLE_SHRINKING,
+        OBSTACLE_NOT_SHRINKING,
     } kind;
     const tenant *tenant;
     const tenant_group *group; /* may be NULL */
@@ -49,9 +56,10 @@ typedef struct obstacle {
 typedef struct plan {
     enum verdict {
         VERDICT_GRANT,
-        VERDICT_PLAN_AGAIN, /* the steps make room at once */
-        VERDICT_WAIT,       /* behind the rival, or if that is NULL for the obstacle */
-        VERDICT_REFUSE,     /* since the limit cannot be met */
+        VERDICT_PLAN_AGAIN,    /* the steps make room at once */
+        VERDICT_WAIT,          /* behind the rival, or if that is NULL for the obstacle */
+        VERDICT_REFUSE,        /* since the limit cannot be met */
+        VERDICT_REFUSE_GROWTH, /* since the rival has asked the group to shrink */
     } verdict;
     instant now;
     waiter *rival;
@@ -63,14 +71,35 @@ typedef struct plan {
     bool out_of_memory; /* so the plan is not whole */
 } plan;
 
+static inline void plan_add(plan *plan, step step) {
+    if (plan->step_count == plan->step_capacity) {
+        size_t capacity = 2 * plan->step_capacity + 8;
+        struct step *grown = reallocarray(plan->steps, capacity, sizeof *grown);
+        plan->out_of_memory |= !grown;
+        if (!grown)
+            return;
+        plan->steps = grown;
+        plan->step_capacity = capacity;
+    }
+    plan->steps[plan->step_count++] = step;
+}
+
 /* room.c. `full` is NULL, or a pool that has room although its card has just had none. */
 plan plan_make(claim *claim, pool *full, instant now);
+
+/* limits.c. Finds the next limit that the claim exceeds, from `*index` on. */
+bool claim_next_limit(const claim *claim, size_t *index, limit *found);
 bool claim_has_room(const claim *claim);
+bool limit_is_paid_by(const limit *limit, payers payers);
 bool limit_covers(const limit *limit, const extent *extent);
 
 /* precedence.c. For a claim that enters a turn: the waiter that it must let go first, or NULL. It
  * gives `joining` a group if the claim needs that STEP_LET_JOIN to go on. */
 waiter *claim_find_rival(const claim *claim, bool has_room, instant now, step *joining);
+
+/* For a claim that grows: a waiter with a better right to the room that it is gathering, or NULL.
+ */
+waiter *claim_find_gatherer(const claim *claim, instant now);
 
 /* Whether a claim is enclosed by one of the group's turns. */
 bool claim_is_inside(const claim *claim, const tenant_group *group);
@@ -86,3 +115,4 @@ uint64_t group_pools(const tenant_group *group);
 /* explain.c. These word a wait, giving -EINPROGRESS; and a refusal, giving -ENOMEM. */
 int explain_wait(const plan *plan);
 int explain_refusal(const claim *claim, const limit *limit);
+int explain_refusal_for(const waiter *rival);

@@ -9,9 +9,14 @@
  * period is twice as long, so that in the end it outlasts the entries.
  *
  * It is the same between ranks, except that an entry which follows the others into their round
- * joins at once. An entry that begins a round queues behind the rivals of every rank. */
+ * joins at once. An entry that begins a round queues behind the rivals of every rank.
+ *
+ * An elastic buffer that grows leaves alone the room that is being gathered for a waiter with a
+ * better right. Its own wait holds up an equal's entry only briefly, and only if that needs room.
+ */
 #include "daemon/accounts/ranks.h"
 #include "daemon/admission/control_groups.h"
+#include "daemon/admission/shrinking.h"
 #include "daemon/admission/together.h"
 
 #define FIRST_GRACE SECOND
@@ -114,13 +119,6 @@ static uint64_t pools_of_ranks(const tenant_group *group) {
     return pools;
 }
 
-static bool is_rank_of(const tenant_group *one, const tenant_group *other) {
-    EACH_RANK(rank, other)
-        if (rank == one)
-            return true;
-    return false;
-}
-
 /* The turn that the rival waits for may itself be waiting for this entry, to another of its
  * process's groups. That is let past while a turn older than the rival is open, and only if the
  * rival could not have gone on without the group anyway. */
@@ -137,6 +135,42 @@ static bool may_pass(const claim *claim, const struct claim *rival, instant now)
     return false;
 }
 
+static uint64_t pools_needed(const claim *claim) {
+    uint64_t pools = 0;
+    for (size_t i = 0; i < MAX_DEVICES; i++)
+        pools |= (uint64_t)(claim->need[i] > 0) << i;
+    return pools;
+}
+
+static bool holds_up_entry(const claim *waiting, const claim *entry, instant now) {
+    return !waiting->grows || group_compare_priority(waiting->group, entry->group) > 0 ||
+           (now - waiting->since < SILENCE && pools_needed(entry));
+}
+
+static bool has_better_right(const claim *waiting, const claim *growth) {
+    int order = group_compare_priority(waiting->group, growth->group);
+    if (order)
+        return order > 0;
+    return !waiting->grows || waiting->part < growth->part ||
+           (waiting->part == growth->part && waiting->since < growth->since);
+}
+
+waiter *claim_find_gatherer(const claim *claim, instant now) {
+    waiter *each = NULL, *found = NULL;
+    TAILQ_FOREACH(each, &claim->admission->waiters, link) {
+        const struct claim *other = &each->claim;
+        if (!other->gathers || waiter_is_silent(each, now) || other->since == claim->since)
+            continue;
+        if (growth_is_capped_by(claim, other))
+            return each;
+        bool may_wait_for_claim = claim->inside && other->stalled_at;
+        if (!may_wait_for_claim && contends(other, claim->group, pools_needed(claim)) &&
+            has_better_right(other, claim))
+            found = each;
+    }
+    return found;
+}
+
 waiter *claim_find_rival(const claim *claim, bool has_room, instant now, step *joining) {
     const tenant_group *group = claim->group;
     const struct waiter_list *waiters = &claim->admission->waiters;
@@ -150,8 +184,9 @@ waiter *claim_find_rival(const claim *claim, bool has_room, instant now, step *j
         bool commanded = other->sleeps_job == (uintptr_t)group->tenant->job && group->takes_turns &&
                          group->slept_at < other->since;
         if (!waiter_is_silent(each, now) &&
-            (commanded || !together || !is_rank_of(other->group, group)) &&
-            (commanded || (contends(other, group, pools) && goes_before(other, claim))))
+            (commanded || !together || !group_is_rank_of(other->group, group)) &&
+            (commanded || (contends(other, group, pools) && goes_before(other, claim) &&
+                           holds_up_entry(other, claim, now))))
             rival = each;
     }
     bool goes_on = !rival || may_join(claim, now, joining) ||

@@ -2,6 +2,7 @@
 #include "base/error.h"
 #include "base/fork.h"
 #include "base/text.h"
+#include "daemon/accounts/elastic.h"
 #include "daemon/accounts/wanted.h"
 #include "daemon/admission/plan.h"
 
@@ -29,6 +30,11 @@ static uint64_t outer_of(const tenant *tenant, uint64_t label) {
     return 0;
 }
 
+bool queue_unask(accounts *accounts, instant since) {
+    bool had_ceilings = ceilings_lift(accounts, since);
+    return wanted_unmark_all(accounts, since) || had_ceilings;
+}
+
 void claim_begin(const exchange *exchange, claim *claim, instant now) {
     const daemon_request *request = &exchange->request;
     const waiter *earlier = find(exchange);
@@ -48,7 +54,7 @@ void claim_begin(const exchange *exchange, claim *claim, instant now) {
         claim->short_for_job = earlier->claim.short_for_job;
         claim->short_for_user = earlier->claim.short_for_user;
         claim->short_for_listener = earlier->claim.short_for_listener;
-        wanted_unmark_all(exchange->tenant->accounts, claim->since);
+        queue_unask(exchange->tenant->accounts, claim->since);
     }
     for (size_t i = 1; i < MAX_NESTING && claim->outers[i - 1]; i++)
         claim->outers[i] = outer_of(exchange->tenant, claim->outers[i - 1]);
@@ -134,8 +140,7 @@ static void dequeue(admission *admission, waiter *leaving) {
             each->behind = NULL;
     }
     TAILQ_REMOVE(&admission->waiters, leaving, link);
-    if (wanted_unmark_all(admission->accounts,
-                          leaving->claim.since)) /* others may want the same turns */
+    if (queue_unask(admission->accounts, leaving->claim.since)) /* others may want the same */
         admission->accounts->ledger.room_changed = true;
     leaving->claim.group->tenant->usage->files--;
     count_waiter(leaving->claim.group, -1);
@@ -156,8 +161,20 @@ void queue_forget_tenant(admission *admission, const tenant *tenant) {
     }
 }
 
+/* A process that is stopped while it waits must not keep others' buffers small. */
+static void lift_stale_ceilings(admission *admission) {
+    waiter *each = NULL;
+    TAILQ_FOREACH(each, &admission->waiters, link) {
+        if (!each->claim.gathers || !waiter_is_silent(each, clock_now()))
+            continue;
+        each->claim.gathers = false;
+        ceilings_lift(admission->accounts, each->claim.since);
+    }
+}
+
 void queue_review(admission *admission) {
     ledger *ledger = &admission->accounts->ledger;
+    lift_stale_ceilings(admission);
     for (waiter *each = TAILQ_FIRST(&admission->waiters);
          each && (ledger->room_changed || ledger->all_changed); each = TAILQ_NEXT(each, link))
         if (ledger->all_changed || !each->behind)

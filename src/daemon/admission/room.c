@@ -1,20 +1,19 @@
-/* Room comes first from spare extents, then from segments that nobody has awake, and then, for a
- * turn, from idle groups: the least important first, and among equals the longest idle.
+/* Room comes first from spare extents, then from segments that nobody has awake, then from elastic
+ * buffers, and then, for a turn, from idle groups: the least important first, and among equals the
+ * longest idle.
  *
  * A claim waits only for memory that can come. So it is refused at once if it depends on a program
  * that takes no turns, or on a turn that cannot end until the claim itself is granted.
  *
  * Nobody sleeps in vain: where it takes several groups, each first says that it can. */
 #include "daemon/accounts/ranks.h"
-#include "daemon/admission/control_groups.h"
 #include "daemon/admission/orders.h"
+#include "daemon/admission/shrinking.h"
 #include "daemon/admission/together.h"
-#include "daemon/scheduler/scheduler.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#define LIMITS_OF_A_POOL (PAYERS + 1)
 #define TIME_FOR_RANKS (2 * SECOND)
 #define TIME_FOR_CHILDREN_TO_END SECOND /* after their parent */
 #define MOST_SLEEPERS_TO_SIFT 64
@@ -23,70 +22,12 @@ static accounts *accounts_of(const claim *claim) {
     return claim->group->tenant->accounts;
 }
 
-static void add_step(plan *plan, step step) {
-    if (plan->step_count == plan->step_capacity) {
-        size_t capacity = 2 * plan->step_capacity + 8;
-        struct step *grown = reallocarray(plan->steps, capacity, sizeof *grown);
-        plan->out_of_memory |= !grown;
-        if (!grown)
-            return;
-        plan->steps = grown;
-        plan->step_capacity = capacity;
-    }
-    plan->steps[plan->step_count++] = step;
-}
-
-/* Finds the next limit that the claim exceeds, from `*index` on. */
-static bool next_limit(const claim *claim, size_t *index, limit *found) {
-    ledger *ledger = &accounts_of(claim)->ledger;
-    payers payers = claim->group->tenant->job->payers;
-    const account *const payer_list[LIMITS_OF_A_POOL] = {payers.job, payers.user, payers.listener,
-                                                         NULL};
-    while (*index < ledger->pool_count * LIMITS_OF_A_POOL) {
-        pool *pool = &ledger->pools[*index / LIMITS_OF_A_POOL];
-        const account *account = payer_list[(*index)++ % LIMITS_OF_A_POOL];
-        uint64_t need = claim->need[pool->index];
-        if (!need)
-            continue;
-        uint64_t capacity = account ? account_quota(account, pool) : pool->capacity;
-        uint64_t used = account ? account->used[pool->index] : pool->used;
-        if (account && capacity != UINT64_MAX)
-            used += allocated_by(claim->admission->scheduler, account, pool->facts.uuid);
-        if (used + need > capacity) {
-            *found = (limit){pool, account, capacity, used, used + need - capacity, NULL};
-            return true;
-        }
-    }
-    if (!claim->host_lack || (*index)++ > ledger->pool_count * LIMITS_OF_A_POOL)
-        return false;
-    *found = (limit){.pool = ledger->pools,
-                     .used = ledger->pools->used,
-                     .lack = claim->host_lack,
-                     .control_group = claim};
-    return true;
-}
-
-bool claim_has_room(const claim *claim) {
-    return !next_limit(claim, &(size_t){0}, &(limit){0});
-}
-
-static bool is_paid_by(const limit *limit, payers payers) {
-    if (limit->control_group)
-        return claim_shares_control_group(limit->control_group, &payers);
-    return !limit->account || payers_include(&payers, limit->account);
-}
-
-bool limit_covers(const limit *limit, const extent *extent) {
-    return extent && extent->pool == limit->pool && extent->resident &&
-           is_paid_by(limit, extent->payers);
-}
-
 static bool would_help(const claim *claim, const limit *limit, const extent *extent) {
     return limit_covers(limit, extent) && extent->wanted_in != claim->mark;
 }
 
 static uint64_t spare_of(const tenant *tenant, const limit *limit) {
-    return tenant->job && is_paid_by(limit, tenant->job->payers)
+    return tenant->job && limit_is_paid_by(limit, tenant->job->payers)
                ? tenant_spare(tenant, limit->pool, NULL)
                : 0;
 }
@@ -104,7 +45,8 @@ static bool yields(const tenant_hold *hold, const claim *claim, const limit *lim
 }
 
 /* What the group's sleep would add to that of the groups already tallied under `mark`. A segment
- * counts once all its holders have been. */
+ * counts once all its holders have been. What the group is expected to give by shrinking does not.
+ */
 static uint64_t tally(const tenant_group *group, const claim *claim, const limit *limit,
                       uint64_t mark) {
     uint64_t bytes = 0;
@@ -117,11 +59,16 @@ static uint64_t tally(const tenant_group *group, const claim *claim, const limit
         extent->tallied_in = mark;
         bytes += extent->tally == extent->awake ? extent->bytes : 0;
     }
-    return bytes;
+    return bytes - MIN(bytes, group->offer);
 }
 
+/* An elastic buffer that grows does not end an equal's turn: the two share what there is. */
 static bool may_sleep_for(const tenant_group *group, const claim *claim) {
-    return (claim->enters || claim->inside) && group != claim->group &&
+    if (claim->grows && group_is_in_turn(group) && group_compare_priority(group, claim->group) >= 0)
+        return false;
+    if (claim->spares_ranks && group_is_rank_of(group, claim->group))
+        return false;
+    return claim_may_evict(claim) && group != claim->group &&
            !group_has_obeyed(group, ORDER_SLEEP, claim->since);
 }
 
@@ -153,7 +100,8 @@ static uint64_t tally_absent(plan *plan, const claim *claim, const limit *limit,
 
 static bool can_be_met(plan *plan, const claim *claim, const limit *limit) {
     accounts *accounts = accounts_of(claim);
-    uint64_t hope = dormant_bytes(claim, limit), mark = ++accounts->last_mark;
+    uint64_t hope = dormant_bytes(claim, limit) + offers_count(claim, limit, plan->now, false);
+    uint64_t mark = ++accounts->last_mark;
     const tenant_group *group = NULL;
     LIST_FOREACH(group, &accounts->turn_takers, taker_link)
         if (!group->stuck && may_sleep_for(group, claim))
@@ -169,7 +117,7 @@ static bool can_be_met(plan *plan, const claim *claim, const limit *limit) {
 
 /* Puts a limit that cannot be met in the plan, if there is one. */
 static bool find_hopeless(plan *plan, const claim *claim) {
-    for (size_t index = 0; next_limit(claim, &index, &plan->limit);)
+    for (size_t index = 0; claim_next_limit(claim, &index, &plan->limit);)
         if (!can_be_met(plan, claim, &plan->limit))
             return true;
     return false;
@@ -234,7 +182,7 @@ static void blame(plan *plan, const tenant *tenant, const tenant_group *group, o
 }
 
 static void add_order(plan *plan, tenant_group *group, order_kind kind) {
-    add_step(plan, (step){kind == ORDER_CHECK ? STEP_CHECK : STEP_SLEEP, .group = group});
+    plan_add(plan, (step){kind == ORDER_CHECK ? STEP_CHECK : STEP_SLEEP, .group = group});
 }
 
 static bool is_to_sleep(const plan *plan, const tenant_group *group) {
@@ -251,7 +199,7 @@ static bool call_in_spares(plan *plan, const claim *claim, const limit *limit) {
     TAILQ_FOREACH(each, &accounts_of(claim)->tenants, link) {
         if (!spare_of(each, limit))
             continue;
-        add_step(plan, (step){STEP_TRIM, .tenant = each});
+        plan_add(plan, (step){STEP_TRIM, .tenant = each});
         if (!coming)
             blame(plan, each, NULL, ORDER_TRIM);
         coming |= !order_is_overdue(&each->trim, plan->now);
@@ -265,7 +213,7 @@ static void evict_dormant(plan *plan, const claim *claim, const limit *limit) {
          each = TAILQ_NEXT(each, dormant_link)) {
         if (would_help(claim, limit, each)) {
             freed += each->bytes;
-            add_step(plan, (step){STEP_EVICT, .extent = each});
+            plan_add(plan, (step){STEP_EVICT, .extent = each});
         }
     }
 }
@@ -336,9 +284,9 @@ static urgency urgency_of(const claim *claim, const tenant_group *holder) {
 
 /* Marks as few turns as would make up what the idle groups, tallied under `mark`, leave lacking:
  * the least important first, and among equals the longest. None, if the claim must also wait for
- * one that outranks it. `busy` is room for a list. */
-static void call_in_turns(plan *plan, const claim *claim, const limit *limit, uint64_t lack,
-                          uint64_t mark, tenant_group **busy) {
+ * one that outranks it. `busy` is room for a list. Gives what they would free. */
+static uint64_t call_in_turns(plan *plan, const claim *claim, const limit *limit, uint64_t lack,
+                              uint64_t mark, tenant_group **busy) {
     size_t count = 0, needed = 0;
     tenant_group *each = NULL;
     LIST_FOREACH(each, &accounts_of(claim)->turn_takers, taker_link)
@@ -351,8 +299,9 @@ static void call_in_turns(plan *plan, const claim *claim, const limit *limit, ui
         gain += tally(busy[needed++], claim, limit, mark);
     for (size_t i = 0; gain >= lack && i < needed; i++)
         if (contributes(busy[i], claim, limit, true))
-            add_step(plan,
+            plan_add(plan,
                      (step){STEP_WANT, .group = busy[i], .urgency = urgency_of(claim, busy[i])});
+    return gain;
 }
 
 static uint64_t tally_all(tenant_group **groups, size_t count, const tenant_group *but,
@@ -392,8 +341,41 @@ static bool can_all_sleep(plan *plan, tenant_group **sleepers, size_t count, con
     return all;
 }
 
+/* Those that must sleep shrink first, so that they save less. Others shrink only by what that
+ * leaves lacking. Gives whether any has been asked to. */
+static bool shrink_before_sleep(plan *plan, tenant_group **sleepers, size_t count,
+                                const claim *claim, const limit *limit, uint64_t lack) {
+    size_t steps = plan->step_count;
+    uint64_t freed = tally_all(sleepers, count, NULL, claim, limit);
+    for (size_t i = 0; i < count; i++)
+        freed += offers_take_from(plan, sleepers[i], limit);
+    offers_take(plan, claim, limit, lack - MIN(lack, freed));
+    return plan->step_count > steps;
+}
+
+/* The prompt buffers and the idle groups, which give `gain`, are not enough. So the slow buffers
+ * are asked too: all, if no turn need end then; or else those that no turn's end could replace.
+ * None is, while the claim must wait in any case for a turn that it cannot end. */
+static void call_in_slow_buffers(plan *plan, const claim *claim, const limit *limit, uint64_t lack,
+                                 uint64_t gain, uint64_t of_turns) {
+    bool turns_suffice = offers_count(claim, limit, plan->now, true) + gain + of_turns >= lack;
+    uint64_t offered = offers_count(claim, limit, plan->now, false);
+    if (offered + gain < lack && (turns_suffice || offered + gain + of_turns < lack))
+        return;
+    tenant_group *each = NULL;
+    LIST_FOREACH(each, &accounts_of(claim)->turn_takers, taker_link)
+        if (offered + gain < lack && may_sleep_for(each, claim))
+            each->offer = 0;
+    offers_take(plan, claim, limit, offered >= lack ? lack : lack - gain);
+}
+
 /* Nobody is put to sleep until the idle groups are enough, since a turn's end may be. */
 static void call_in_groups(plan *plan, claim *claim, const limit *limit, uint64_t lack) {
+    uint64_t offered = offers_count(claim, limit, plan->now, true);
+    if (offered >= lack) {
+        offers_take(plan, claim, limit, lack);
+        return;
+    }
     accounts *accounts = accounts_of(claim);
     size_t count = 1, needed = 0;
     const tenant_group *each = NULL;
@@ -405,16 +387,18 @@ static void call_in_groups(plan *plan, claim *claim, const limit *limit, uint64_
         return;
     count = list_sleepers(plan, claim, limit, sleepers);
     qsort(sleepers, count, sizeof(tenant_group *), compare_sleepers);
-    uint64_t gain = 0, mark = ++accounts->last_mark;
-    while (needed < count && gain < lack)
+    uint64_t rest = lack - offered, gain = 0, mark = ++accounts->last_mark;
+    while (needed < count && gain < rest)
         gain += tally(sleepers[needed++], claim, limit, mark);
-    if (gain < lack) {
+    if (gain < rest) {
         claim->stalled_at = plan->now;
-        call_in_turns(plan, claim, limit, lack - gain, mark, sleepers);
+        uint64_t of_turns = call_in_turns(plan, claim, limit, rest - gain, mark, sleepers);
+        call_in_slow_buffers(plan, claim, limit, lack, gain, of_turns);
     } else {
-        needed = sift(sleepers, needed, claim, limit, lack);
-        if ((needed == 1 && !claim->short_of_several) ||
-            can_all_sleep(plan, sleepers, needed, claim))
+        needed = sift(sleepers, needed, claim, limit, rest);
+        if (!shrink_before_sleep(plan, sleepers, needed, claim, limit, lack) &&
+            ((needed == 1 && !claim->short_of_several) ||
+             can_all_sleep(plan, sleepers, needed, claim)))
             for (size_t i = 0; i < needed; i++)
                 put_to_sleep(plan, sleepers[i], claim);
     }
@@ -441,14 +425,15 @@ static enum verdict make_up(plan *plan, claim *claim, const limit *limit) {
 static enum verdict find_room(plan *plan, claim *claim) {
     limit limit;
     size_t index = 0;
-    if (!next_limit(claim, &index, &limit))
+    if (!claim_next_limit(claim, &index, &limit))
         return VERDICT_GRANT;
-    claim->short_of_several = next_limit(claim, &index, &limit);
+    claim->short_of_several = claim_next_limit(claim, &index, &limit);
+    claim->spares_ranks = ranks_go_together(claim);
     mark_stuck(claim, plan->now);
     if (find_hopeless(plan, claim))
         return VERDICT_REFUSE;
     enum verdict verdict = VERDICT_WAIT;
-    for (index = 0; verdict == VERDICT_WAIT && next_limit(claim, &index, &limit);)
+    for (index = 0; verdict == VERDICT_WAIT && claim_next_limit(claim, &index, &limit);)
         verdict = make_up(plan, claim, &limit);
     plan->may_begin &= claim->stalled_at != plan->now;
     return verdict;
@@ -471,7 +456,7 @@ static void call_in_ranks(tenant_group *rank, void *context) {
     const conflict *found = context;
     found->plan->obstacle = (obstacle){OBSTACLE_IN_TURN, rank->tenant, rank};
     if (group_compare_priority(rank, found->claim->group) <= 0)
-        add_step(found->plan,
+        plan_add(found->plan,
                  (step){STEP_WANT, .group = rank, .urgency = urgency_of(found->claim, rank)});
 }
 
@@ -483,16 +468,32 @@ static bool waits_for_ranks(plan *plan, claim *claim) {
     return pools;
 }
 
+static bool asks_for_memory(const plan *plan) {
+    for (const step *each = plan->steps; each && each < plan->steps + plan->step_count; each++)
+        if (each->kind != STEP_WANT && each->kind != STEP_LET_JOIN)
+            return true;
+    return false;
+}
+
+/* A program that waited here could not shrink. */
+static enum verdict yield_to_rival(const plan *plan, const claim *claim) {
+    return claim->grows && growth_is_capped_by(claim, &plan->rival->claim) ? VERDICT_REFUSE_GROWTH
+                                                                           : VERDICT_WAIT;
+}
+
 plan plan_make(claim *claim, pool *full, instant now) {
     plan made = {.now = now};
     step joining = {.kind = STEP_LET_JOIN};
     if (claim->enters && !full)
         made.rival = claim_find_rival(claim, claim_has_room(claim), now, &joining);
+    else if (claim->grows)
+        made.rival = claim_find_gatherer(claim, now);
     if (joining.group)
-        add_step(&made, joining);
-    made.verdict = made.rival                      ? VERDICT_WAIT
+        plan_add(&made, joining);
+    made.verdict = made.rival                      ? yield_to_rival(&made, claim)
                    : full                          ? squeeze(&made, claim, full)
                    : waits_for_ranks(&made, claim) ? VERDICT_WAIT
                                                    : find_room(&made, claim);
+    claim->gathers = asks_for_memory(&made);
     return made;
 }

@@ -200,7 +200,7 @@ uint64_t ranks_find_conflicts(const claim *claim, instant now,
     const tenant_group *group = claim->group;
     bool is_open = group_is_in_turn(group);
     bool begins = claim->enters && !is_open && !rank_in_turn(group);
-    bool adds = !claim->enters && is_open;
+    bool adds = !claim->enters && !claim->grows && is_open;
     if ((!begins && !adds) || !group_has_ranks(group) || !has_other_job(claim, now))
         return 0;
     bool grows = adds && now - claim->since < LONGEST_WAIT_FOR_A_GUESS;

@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "daemon/accounts/elastic.h"
 
 #include <sodium.h>
 #include <string.h>
@@ -276,6 +277,13 @@ static void write_group(const census *census, const tenant_group *group) {
         .waited = group->waited + (group->waiters ? clock_now() - group->waiting_since : 0),
         .outdated = sums.outdated,
         .is_notable = group->id || group->takes_turns || sums.asleep || sums.outdated};
+    EACH_ELASTIC(each, group) {
+        record.is_notable = true;
+        record.elastics++;
+        record.committed += elastic_committed(each);
+        record.minimum += each->minimum;
+        record.wanted += elastic_wanted(each);
+    }
     text_copy(record.name, sizeof record.name, group->id ? group->name : "default");
     overview_write(census->out, PART_GROUP, &record, sizeof record);
 }

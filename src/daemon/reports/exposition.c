@@ -36,6 +36,9 @@
     X(group_state, LARGEST, "1 for the group's state, and 0 for the others.")                      \
     X(group_resident_bytes, SUM, "The group's memory that is awake.")                              \
     X(group_asleep_bytes, SUM, "The group's memory that is asleep.")                               \
+    X(group_committed_bytes, SUM, "The committed pages of the group's elastic buffers.")           \
+    X(group_minimum_bytes, SUM, "What its elastic buffers are guaranteed.")                        \
+    X(group_wanted_bytes, SUM, "What its elastic buffers have been asked to give back.")           \
     X(group_outdated_segments, SUM, "Segments of which the group has an old version.")             \
     X(group_swaps_total, SUM, "Times that the group has gone to sleep.")                           \
     X(group_waiting_seconds_total, SUM, "Time that the group has waited for room or for a turn.")  \
@@ -141,6 +144,11 @@ static void add_group(samples *samples, labels process, const group_record *grou
     labels set = with(process, "group", group->name);
     add(samples, family_group_resident_bytes, &set, (double)group->resident);
     add(samples, family_group_asleep_bytes, &set, (double)group->asleep);
+    if (group->elastics) {
+        add(samples, family_group_committed_bytes, &set, (double)group->committed);
+        add(samples, family_group_minimum_bytes, &set, (double)group->minimum);
+        add(samples, family_group_wanted_bytes, &set, (double)group->wanted);
+    }
     add(samples, family_group_outdated_segments, &set, group->outdated);
     add(samples, family_group_swaps_total, &set, (double)group->swaps);
     add(samples, family_group_waiting_seconds_total, &set, (double)group->waited / SECOND);

@@ -66,6 +66,8 @@ int serve_declare(exchange *exchange, tenant_hold *hold) {
         hold_set_turn(hold, request);
         return 0;
     }
+    if (kind == HOLD_BUFFER && request->flags & FLAG_ELASTIC)
+        return declare_elastic(exchange, hold);
     if (kind != HOLD_BUFFER && kind != HOLD_ATTACHMENT && kind != HOLD_DRAFT)
         return fail(EINVAL, "that kind of hold cannot be declared");
     int status = ledger_find_pool(&accounts->ledger, request->device, &hold->pool);

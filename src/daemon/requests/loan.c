@@ -6,8 +6,8 @@
 
 int serve_lend(exchange *exchange, tenant_hold *hold) {
     extent *extent = hold->extent;
-    if (!extent || extent->pool->facts.on_host)
-        return fail(EINVAL, "only memory on a card is lent");
+    if (!extent || extent->pool->facts.on_host || extent->is_elastic)
+        return fail(EINVAL, "only a whole extent on a card is lent");
     int status = 0;
     while (status == 0 && !extent->key)
         status = random_fill(&extent->key, sizeof extent->key);

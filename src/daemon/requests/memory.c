@@ -23,6 +23,10 @@ int reply_with_handle(exchange *exchange, const tenant_hold *hold, bool writable
     extent *extent = hold->extent;
     extent_handle copy = NO_EXTENT;
     const device *device = NULL;
+    if (extent->is_elastic) {
+        reply_describe(exchange, hold);
+        return 0;
+    }
     if (pool->facts.on_host && extent->movable) /* it is sealed as soon as it has been filled */
         writable = extent->empty;
     int status = pool_load_driver(pool, &device);

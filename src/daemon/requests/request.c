@@ -71,6 +71,8 @@ static const service services[] = {
     [DAEMON_MAKE_ROOM] = {.serve = serve_make_room},
     [DAEMON_PEEK] = {.serve = serve_peek},
     [DAEMON_KERNELS] = {.serve = serve_kernels},
+    [DAEMON_ELASTIC] = {NULL, serve_elastic, NEW_HOLD},
+    [DAEMON_RESIZE] = {NULL, serve_resize, ANY_HOLD},
 };
 
 static int with_hold(exchange *exchange, const service *service) {

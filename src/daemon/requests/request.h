@@ -35,8 +35,13 @@ int serve_publish(exchange *exchange, tenant_hold *hold);
 int serve_abandon(exchange *exchange, tenant_hold *hold);
 int serve_remove(exchange *exchange);
 int serve_peek(exchange *exchange);
-/* Puts a hold's kind, device, extent and handle in the reply. */
+/* Puts a hold's kind, device, extent and handle, if it has one, in the reply. */
 int reply_with_handle(exchange *exchange, const tenant_hold *hold, bool writable);
+
+/* resize.c */
+int serve_elastic(exchange *exchange, tenant_hold *hold);
+int declare_elastic(exchange *exchange, tenant_hold *hold);
+int serve_resize(exchange *exchange, tenant_hold *hold);
 
 /* loan.c */
 int serve_lend(exchange *exchange, tenant_hold *hold);

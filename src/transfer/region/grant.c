@@ -33,10 +33,6 @@ grant *grant_find(const carpool_peer *peer, uint64_t id) {
     return tree_find(&grants_of(peer)->by_id, &id, compare_ids);
 }
 
-static bool has_shared_gate(const grant *grant) {
-    return grant->gate != &grant->own_gate;
-}
-
 static bool is_trusted(const carpool_peer *peer) {
     return peer->connection.local && peer->credentials.uid == geteuid();
 }
@@ -47,8 +43,8 @@ void grant_enforce(grant *grant) {
 
 void grant_destroy(grant *grant) {
     budgets_of(grant->peer->engine)->all.used--;
-    budgets_of(grant->peer->engine)->shared_gates.used -= has_shared_gate(grant);
-    if (has_shared_gate(grant))
+    budgets_of(grant->peer->engine)->shared_gates.used -= grant_has_shared_gate(grant);
+    if (grant_has_shared_gate(grant))
         host_unmap_part(grant->gate, sizeof(gate));
     tdelete(grant, &grants_of(grant->peer)->by_id, compare_ids);
     grant_enforce(grant);
@@ -75,16 +71,23 @@ static int share_gate(grant *grant, fd_list *fds) {
 
 static int make_offer(grant *grant, grant_offer *offer, fd_list *fds) {
     const carpool_region *region = grant->region;
-    bool trusted = is_trusted(grant->peer);
+    const page_set *pages = &region->pin.pages;
+    bool trusted = is_trusted(grant->peer) && (!pages->bits || grant->knows_elastic);
     *offer = (grant_offer){.size = region->size,
                            .address = trusted ? (uintptr_t)region->address : 0,
                            .misalignment = (uintptr_t)region->address % sizeof(uint64_t)};
     offer->flags = (region->peers_write ? OFFER_WRITABLE : 0) | (trusted ? OFFER_GATE : 0) |
                    (region->card ? OFFER_ON_CARD : 0) | (region->suspends ? OFFER_SUSPENDS : 0);
-    int status = trusted && !has_shared_gate(grant) ? share_gate(grant, fds) : 0;
+    int status = trusted && !grant_has_shared_gate(grant) ? share_gate(grant, fds) : 0;
     for (const transport *const *each = region->engine->services->transports; *each && status == 0;
          each++)
         status = (*each)->offer ? (*each)->offer(grant, offer, fds) : 0;
+    if (pages->bits) {
+        offer->flags |= OFFER_ELASTIC;
+        offer->offset = pages->lead;
+        offer->extent_size = pages->page_size;
+        offer->extent = pin_page_set_offset(&region->pin);
+    }
     return status;
 }
 
@@ -165,9 +168,12 @@ static bool on_lookup(carpool_peer *peer, frame *frame) {
     memcpy(name, frame->body, frame->header.size);
     grant *grant = NULL;
     int status = create_grant(peer, frame->header.grant, name, &grant);
-    if (status != 0)
+    if (status != 0) {
         refuse(peer, FRAME_GRANT, frame->header.grant, status);
-    else if (grant_send_offer(grant, FRAME_GRANT) < 0)
+        return true;
+    }
+    grant->knows_elastic = frame->header.value & 1;
+    if (grant_send_offer(grant, FRAME_GRANT) < 0)
         grant_destroy(grant);
     return true;
 }
@@ -190,7 +196,8 @@ void grant_fence(grant *grant, bool suspend) {
     if (!suspend)
         grant->fenced_at = gate_ticket(grant->gate) & TICKET_COUNT;
     grant_enforce(grant);
-    if ((!has_shared_gate(grant) || grant->ungated) && !(gate_ticket(grant->gate) & TICKET_CLOSED))
+    if ((!grant_has_shared_gate(grant) || grant->ungated) &&
+        !(gate_ticket(grant->gate) & TICKET_CLOSED))
         tell(grant, FRAME_FENCE);
 }
 

@@ -17,7 +17,8 @@ struct carpool_region {
     bool suspends;
     pin pin; /* it keeps pool memory until the region is retired */
 
-    gate gate; /* for this engine's own copies; closed by deregistering */
+    gate gate;      /* for this engine's own copies; closed by deregistering */
+    gate page_gate; /* for what a transport copies on a peer's behalf; see page_gate_after() */
     LIST_ENTRY(carpool_region) link;
     task draining, retirement;
     _Atomic unsigned references; /* relaxed: they fall only under the lock; see pin_suspender */
@@ -50,6 +51,7 @@ typedef struct grant {
     gate own_gate;
     grant_stage stage;
     uint32_t fenced_at;   /* the ticket from the last fence that was not for a sleep */
+    bool knows_elastic;   /* the peer does */
     unsigned unconfirmed; /* fences and revocations that the peer has not answered */
     bool silent;          /* it let a wait for that run out, so it is not waited for again */
     bool ungated; /* the peer can bypass the gate, so only its answer says that it has stopped */
@@ -70,6 +72,7 @@ struct carpool_remote {
     size_t metadata_size;
     gate *gate; /* as in the grant */
     gate own_gate;
+    page_set pages; /* with no bits unless the owner shares them */
 
     /* While it is attached. A mapping may be used only inside the gate, and if the region suspends,
      * only while counted in `active`. */
@@ -148,6 +151,10 @@ void grant_revoke(grant *grant);
 void grant_destroy(grant *grant);
 bool grant_is_drained(const grant *grant);
 
+static inline bool grant_has_shared_gate(const grant *grant) {
+    return grant->gate != &grant->own_gate;
+}
+
 /* Has the transports stop the accesses that the grant no longer allows. */
 void grant_enforce(grant *grant);
 
@@ -171,6 +178,11 @@ void remote_settle(carpool_remote *remote);
  * the first that can serve it. */
 int remote_attach(carpool_remote *remote, instant deadline);
 void remote_warm_up(carpool_remote *remote);
+
+/* Of the bits, as far as they are the region's. */
+static inline uint64_t remote_page_set_size(const carpool_remote *remote) {
+    return page_set_size(remote->offer.offset + remote->offer.size, remote->offer.extent_size);
+}
 
 /* The transport for its atomics. */
 static inline const transport *remote_atomics(const carpool_remote *remote) {

@@ -67,8 +67,8 @@ static int try_transport(carpool_remote *remote, const transport *transport, ins
     if (status != 0 && (remote->suspended || (gate_ticket(remote->gate) & TICKET_SUSPENDED)))
         return fail(ENOENT, "that region is asleep"); /* which is no reason for a slower one */
     remote->transport = status == 0 ? transport : NULL;
-    remote->stays_mapped =
-        transport->maps && !(remote->offer.flags & (OFFER_ON_CARD | OFFER_SUSPENDS));
+    remote->stays_mapped = transport->maps && !(remote->offer.flags &
+                                                (OFFER_ON_CARD | OFFER_SUSPENDS | OFFER_ELASTIC));
     if (status == 0) {
         LOG(INFO, TRANSFER, "the region \"%s\" of %s gets %s", remote->name, remote->peer->address,
             transport->name);
@@ -152,6 +152,8 @@ void remote_drop(carpool_remote *remote) {
         return;
     if (remote->gate != &remote->own_gate)
         host_unmap_part(remote->gate, sizeof(gate));
+    if (remote->pages.bits)
+        host_unmap_part((void *)remote->pages.bits, remote_page_set_size(remote));
     fd_list_close(&remote->fds);
     link_drop_user(remote->peer);
     free(remote->metadata);

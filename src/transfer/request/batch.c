@@ -9,7 +9,7 @@
 
 /* The card on which both sides of the request's next bytes are mapped, or NULL. */
 static const device *next_card(const carpool_request *request) {
-    const layer *layer = &request->layers[request->next_layer];
+    const layer *layer = &request->layers[request->next.layer];
     return request_has_bytes_left(request) && layer->remote->transport->maps &&
                    layer->local->card == layer->remote->card
                ? layer->local->card
@@ -28,7 +28,7 @@ bool batch_take(carpool_request *request, batch *taken) {
     copy_order *orders = card ? malloc(BATCH_ORDERS * sizeof *orders) : NULL;
     if (!orders)
         return false;
-    *taken = (batch){.layers = &request->layers[request->next_layer], .orders = orders};
+    *taken = (batch){.layers = &request->layers[request->next.layer], .orders = orders};
     chunk chunk;
     for (uint64_t size = 0;
          size < BATCH_BYTES && taken->layer_count < BATCH_LAYERS &&

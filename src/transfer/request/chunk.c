@@ -25,29 +25,30 @@ static uint64_t locate(const side *side, uint64_t index, uint64_t at, uint64_t *
     return start + at / side->run_size * side->run_stride + at % side->run_size;
 }
 
-void request_take_chunk(carpool_request *request, uint64_t limit, chunk *chunk) {
-    const layer *layer = chunk->layer = &request->layers[request->next_layer];
+void request_cut_chunk(const carpool_request *request, cursor *at, uint64_t limit, chunk *chunk) {
+    const layer *layer = chunk->layer = &request->layers[at->layer];
     chunk->local = layer->local->address;
     chunk->remote = layer->remote;
     chunk->write = request->write;
     chunk->streaming = request->size >= STREAMING_BYTES;
     chunk->size = chunk->count = 0;
-    while (chunk->size < limit && chunk->count < CHUNK_PIECES &&
-           request->next_item < request->item_count) {
-        const carpool_span *item = &request->items[request->next_item];
-        uint64_t at = request->next_byte, left = item->length * layer->unit - at;
+    while (chunk->size < limit && chunk->count < CHUNK_PIECES && at->item < request->item_count) {
+        const carpool_span *item = &request->items[at->item];
+        uint64_t byte = at->byte, left = item->length * layer->unit - byte;
         carpool_span piece = {.length = MIN(left, limit - chunk->size)};
-        piece.local_offset = locate(&layer->near, item->local_offset, at, &piece.length);
-        piece.remote_offset = locate(&layer->far, item->remote_offset, at, &piece.length);
+        piece.local_offset = locate(&layer->near, item->local_offset, byte, &piece.length);
+        piece.remote_offset = locate(&layer->far, item->remote_offset, byte, &piece.length);
         add_piece(chunk, piece);
-        request->next_byte = piece.length < left ? at + piece.length : 0;
-        request->next_item += piece.length == left;
+        at->byte = piece.length < left ? byte + piece.length : 0;
+        at->item += piece.length == left;
     }
+    if (at->item == request->item_count)
+        *at = (cursor){.layer = at->layer + 1};
+}
+
+void request_take_chunk(carpool_request *request, uint64_t limit, chunk *chunk) {
+    request_cut_chunk(request, &request->next, limit, chunk);
     request->left -= MIN(request->left, chunk->size);
-    if (request->next_item == request->item_count) {
-        request->next_item = 0;
-        request->next_layer++;
-    }
 }
 
 void chunk_list_orders(const chunk *chunk, copy_order *orders) {

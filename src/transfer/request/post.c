@@ -171,7 +171,7 @@ __attribute__((flatten)) static inline bool copy_at_once(const carpool_peer *pee
                                                          const carpool_span *spans, size_t count,
                                                          const carpool_request_options *options) {
     if (count != 1 || !local || !remote || !remote->stays_mapped || local->card ||
-        local->suspends ||
+        local->suspends || local->pin.pages.bits ||
         (options && (options->struct_size != sizeof *options || options->notify ||
                      options->signal || options->stream_device || options->stream)))
         return false;

@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "client/session/traffic.h"
 #include "transfer/request/notification.h"
+#include "transfer/request/pages.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -83,10 +84,15 @@ const transport *request_next_transport(carpool_request *request) {
     if (request->status || request->awaits_stream || !request->peer ||
         (!request->begun && must_park(request)))
         return NULL;
-    if (!request->begun)
+    if (!request->begun) {
         set_active(request, request->begun = true);
+        if (request->is_elastic)
+            request_check_pages(request);
+    }
+    if (request->status || request->asks_for_pages)
+        return NULL;
     if (request_has_bytes_left(request))
-        return request->layers[request->next_layer].remote->transport;
+        return request->layers[request->next.layer].remote->transport;
     return request->signals && !request->copying && !request->pending
                ? remote_atomics(request->layers[request->layer_count].remote)
                : NULL;
@@ -110,6 +116,10 @@ void request_advance(carpool_request *request) {
     bool idle = request->peer && !request->status && !request->copying && !request->pending;
     if (next) {
         next->submit(request);
+    } else if (request_has_ended(request)) { /* for want of a page */
+        return;
+    } else if (request->asks_for_pages && !request->status) {
+        page_checks_submit(request);
     } else if (idle && !request->begun) {
         request_enqueue(request, &request->engine->parked);
     } else if (idle && request->notify) {
@@ -240,6 +250,9 @@ void request_fail_refused(carpool_request *request, const layer *layer, int code
                      layer->remote->offer.flags & OFFER_SUSPENDS
                          ? ", perhaps for a sleep or a discard"
                          : "");
+    else if (code == EFAULT)
+        request_fail(request, EFAULT, "a page of the region \"%s\" of %s is not committed", name,
+                     address);
     else if (code == EIO)
         request_fail(request, EIO, "%s cannot copy to or from its card", address);
     else

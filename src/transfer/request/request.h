@@ -1,6 +1,6 @@
-/* A request waits for its device stream, and for its regions to be awake. It then moves each of its
- * items in each of its layers, a chunk at a time; does its atomic; and sends its notification. It
- * is in one queue at a time. */
+/* A request waits for its device stream, and for its regions to be awake. It checks the pages of
+ * those that are elastic, and then moves each of its items in each of its layers, a chunk at a
+ * time; does its atomic; and sends its notification. It is in one queue at a time. */
 #pragma once
 
 #include "base/error.h"
@@ -26,6 +26,12 @@ typedef struct layer {
     uint64_t unit; /* an item has length * unit bytes */
 } layer;
 
+/* A place among a request's bytes. */
+typedef struct cursor {
+    size_t layer, item;
+    uint64_t byte;
+} cursor;
+
 struct carpool_request {
     carpool_engine *engine;
     instant deadline;
@@ -43,14 +49,16 @@ struct carpool_request {
     TAILQ_ENTRY(carpool_request) queue_link;
     request_queue *queue;
     unsigned references;
-    unsigned copying;   /* chunks that touch local memory and cannot be stopped */
-    unsigned pending;   /* steps that it need not wait for after a failure, such as frames */
-    bool awaits_stream; /* it waits for a device's stream */
-    bool begun;         /* it is past being parked */
-    bool active;        /* its regions count it */
-    bool applied;       /* only the notification is left */
-    bool picked;        /* see request_pick() */
-    bool bulk;          /* it is too large to be sent on the link, or is on a card */
+    unsigned copying;    /* chunks that touch local memory and cannot be stopped */
+    unsigned pending;    /* steps that it need not wait for after a failure, such as frames */
+    bool awaits_stream;  /* it waits for a device's stream */
+    bool begun;          /* it is past being parked */
+    bool active;         /* its regions count it */
+    bool applied;        /* only the notification is left */
+    bool picked;         /* see request_pick() */
+    bool is_elastic;     /* one of its regions is */
+    bool asks_for_pages; /* see pages.h */
+    bool bulk;           /* it is too large to be sent on the link, or is on a card */
 
     /* The link and the layers are referenced until it ends. One that connects has neither. */
     carpool_peer *peer;
@@ -62,8 +70,7 @@ struct carpool_request {
     size_t notify_size;
     size_t layer_count, all_layers, item_count;
     carpool_span *items; /* none is empty */
-    size_t next_layer, next_item;
-    uint64_t next_byte;
+    cursor next, next_check;
     layer layers[];
 };
 
@@ -120,10 +127,11 @@ carpool_request *request_first_live(request_queue *queue);
 carpool_request *request_pick(request_queue *queue);
 
 static inline bool request_has_bytes_left(const carpool_request *request) {
-    return request->item_count && request->next_layer < request->layer_count;
+    return request->item_count && request->next.layer < request->layer_count;
 }
 
-/* Only if it has bytes left. */
+/* Only if it has bytes left. The first moves a cursor of the caller's, and changes nothing else. */
+void request_cut_chunk(const carpool_request *request, cursor *at, uint64_t limit, chunk *chunk);
 void request_take_chunk(carpool_request *request, uint64_t limit, chunk *chunk);
 
 /* Makes `piece` the chunk's local side, and gives the memory that it stands in for. These three

@@ -14,6 +14,8 @@ static void take_layers(carpool_request *request) {
         each->ticket = gate_ticket(remote->gate) & TICKET_COUNT;
         const transport *transport = each->local ? remote->transport : remote_atomics(remote);
         on_link |= transport->small_limit != NULL;
+        request->is_elastic |=
+            remote->offer.flags & OFFER_ELASTIC || (each->local && each->local->pin.pages.bits);
         request->bulk |= each->local &&
                          (each->local->card || (remote->offer.flags & OFFER_ON_CARD) ||
                           (transport->small_limit && request->size > transport->small_limit(peer)));

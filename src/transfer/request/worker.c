@@ -1,7 +1,9 @@
 /* The threads that copy for the transports that have a `move`. They start when first needed. */
 #include "transfer/request/batch.h"
+#include "transfer/request/pages.h"
 
 #define GATE_REFUSED 1
+#define PAGE_REFUSED 2
 
 typedef struct workers {
     unsigned count;
@@ -37,6 +39,14 @@ static int move(chunk *chunk) {
     return status;
 }
 
+static int move_inside_page_gate(chunk *chunk) {
+    gate *gate = page_gate_after(chunk->remote->gate);
+    uint32_t ticket = page_gate_enter(gate);
+    int status = chunk_has_remote_pages(chunk) ? move(chunk) : PAGE_REFUSED;
+    gate_leave(gate, ticket);
+    return status;
+}
+
 static bool enter_gates(const layer *layer) {
     if (!gate_enter(&layer->local->gate, 0))
         return false;
@@ -54,7 +64,7 @@ static void leave_gates(const layer *layer) {
 static int copy_inside_gates(chunk *chunk) {
     if (!enter_gates(chunk->layer))
         return GATE_REFUSED;
-    int status = move(chunk);
+    int status = chunk->remote->pages.bits ? move_inside_page_gate(chunk) : move(chunk);
     leave_gates(chunk->layer);
     return status;
 }
@@ -70,13 +80,29 @@ static int copy_batch_inside_gates(batch *batch, const layer **refusing) {
     return status;
 }
 
+static int signal_inside_page_gate(const carpool_remote *remote, const frame_atomic *atomic,
+                                   uint64_t *old) {
+    gate *gate = page_gate_after(remote->gate);
+    uint32_t ticket = page_gate_enter(gate);
+    word_change change = word_change_of(atomic, remote->address);
+    bool is_committed = page_set_covers(&remote->pages, atomic->offset, atomic->width);
+    if (is_committed)
+        *old = word_apply(&change);
+    gate_leave(gate, ticket);
+    return is_committed ? 0 : PAGE_REFUSED;
+}
+
 static int signal_inside_gate(const layer *layer, const frame_atomic *atomic, uint64_t *old) {
     if (!gate_enter(layer->remote->gate, layer->ticket))
         return GATE_REFUSED;
     const carpool_remote *remote = layer->remote;
     word_change change = word_change_of(atomic, remote->address);
-    int status = remote->card ? reach_atomic(remote->card, &change, old) : 0;
-    if (!remote->card)
+    int status = 0;
+    if (remote->card)
+        status = reach_atomic(remote->card, &change, old);
+    else if (remote->pages.bits)
+        status = signal_inside_page_gate(remote, atomic, old);
+    else
         *old = word_apply(&change);
     gate_leave(remote->gate, layer->ticket);
     return status;
@@ -84,7 +110,7 @@ static int signal_inside_gate(const layer *layer, const frame_atomic *atomic, ui
 
 /* Each chunk that is staged costs a call and a wait, so those are larger. */
 static uint64_t next_chunk_limit(const carpool_request *request) {
-    const layer *layer = &request->layers[request->next_layer];
+    const layer *layer = &request->layers[request->next.layer];
     return layer->local->card || layer->remote->card ? BULK_STAGING_SIZE
                                                      : layer->remote->transport->chunk_limit;
 }
@@ -107,8 +133,8 @@ void worker_step(carpool_request *request) {
                  : copies ? copy_inside_gates(&chunk)
                           : signal_inside_gate(chunk.layer, &request->atomic, &request->value);
     engine_lock(request->engine);
-    if (status == GATE_REFUSED)
-        request_fail_refused(request, chunk.layer, 0);
+    if (status > 0)
+        request_fail_refused(request, chunk.layer, status == PAGE_REFUSED ? EFAULT : 0);
     else if (status < 0)
         request_fail_copying(request, status);
     request->copying--;

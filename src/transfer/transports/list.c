@@ -4,6 +4,7 @@
 #include "transfer/handshake.h"
 #include "transfer/register.h"
 #include "transfer/request/notification.h"
+#include "transfer/request/pages.h"
 #include "transfer/request/replies.h"
 
 #include <strings.h>
@@ -32,10 +33,10 @@ static void add(service *service) {
 /* The order matters twice: a link that ends fails its requests first, and notifications are sent
  * ahead of other requests' bytes. */
 static void add_all(void) {
-    service *const core[] = {&request_service,   &notification_service, &reply_service,
-                             &worker_service,    &stream_event_service, &link_service,
-                             &watchdog_service,  &handshake_service,    &lookup_service,
-                             &suspension_service};
+    service *const core[] = {&request_service,    &notification_service, &reply_service,
+                             &worker_service,     &stream_event_service, &link_service,
+                             &watchdog_service,   &handshake_service,    &lookup_service,
+                             &suspension_service, &page_check_service};
     _Static_assert(COUNT_OF(core) + COUNT_OF(transports) + 2 <= MAX_SERVICES,
                    "the lists have room");
     for (size_t i = 0; i < COUNT_OF(core); i++)

@@ -168,6 +168,6 @@ def test_the_package_installs_the_command():
 @pytest.mark.slow
 def test_bench_runs_every_suite_and_leaves_nothing():
     rows = listing("bench", "--quick")
-    assert len({row["work"] for row in rows}) == 25
+    assert len({row["work"] for row in rows}) == 27
     assert all(row["seconds"] > 0 and row["cpu_seconds"] != 0 for row in rows)
     assert (carpool.segments(), used()) == ([], 0)

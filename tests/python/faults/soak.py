@@ -1,6 +1,7 @@
 """The soak's workers. `soak.py FOLDER ROLE NAME` repeats a round that checks its own results, and
 adds a byte to the file NAME for each."""
 
+import contextlib
 import fcntl
 import itertools
 import os
@@ -40,6 +41,26 @@ def turns(name):
             assert buffer.read(0, 3 * MIB) == contents
             contents = noise(seed, MIB // 16) * 48
             buffer.write(contents)
+        yield
+
+
+def elastic(name):
+    """The two are one job, whose quota holds what either wants alone. Each page has a mark."""
+    page, generator = 64 << 10, random.Random(os.getpid())
+    kv, marks = carpool.Group(name).elastic(64 * page, minimum=4 * page, page_size=page), []
+    while True:
+        count = min(len(marks) + generator.randrange(-16, 32), 56)
+        if kv.wanted:
+            count = min(count, len(marks) - kv.wanted // page)
+        marks = marks[: max(count, 0)]
+        kv.decommit(len(marks) * page, kv.size - len(marks) * page)
+        with contextlib.suppress(MemoryError, TimeoutError):
+            kv.commit(0, max(count, 4) * page, timeout=0)
+        for index in range(len(marks), kv.committed // page):
+            assert kv.read(index * page, 8) == bytes(8)
+            marks.append(generator.randbytes(8))
+            kv.write(marks[-1], index * page)
+        assert [kv.read(index * page, 8) for index in range(len(marks))] == marks
         yield
 
 

@@ -1,4 +1,4 @@
-"""All five capabilities on one daemon, which is killed at random, as are its tenants. Each role in
+"""All the capabilities on one daemon, which is killed at random, as are its tenants. Each role in
 soak.py has a survivor, and a mortal that is started again. --soak SECONDS makes it longer."""
 
 import contextlib
@@ -19,11 +19,15 @@ from support import MIB, command, eventually, fd_count, listing, returns_to
 
 pytestmark = pytest.mark.slow
 
-ROLES = ("segments", "turns", "transfers", "preemption", "openshmem")
+ROLES = ("segments", "turns", "elastic", "transfers", "preemption", "openshmem")
 NAMES = [f"{role}-{fate}" for role in ROLES for fate in ("survivor", "mortal")]
 PREFIXES = {
     "preemption-survivor": run("--priority", "low", "--preempt", "guard"),
     "preemption-mortal": run("--priority", "high", "--max-share", 50),
+    **{
+        f"elastic-{fate}": run("--name", "elastic", "--memory", "host=4M")
+        for fate in ("survivor", "mortal")
+    },
 }
 
 

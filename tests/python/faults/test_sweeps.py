@@ -22,6 +22,7 @@ OPERATIONS = [
     "transfer",
     "load",
     "restart",
+    "elastic",
 ]
 SMALL = 5000
 SOURCES = ROOT / "tests" / "sweep"

@@ -10,7 +10,7 @@ import carpool
 import cuda_programs
 from devices import POOL, Device, call, enter
 from jobs import run
-from support import noise
+from support import eventually, noise
 
 pytestmark = [pytest.mark.slow, pytest.mark.kinds("cuda"), pytest.mark.timeout(60)]
 
@@ -117,3 +117,18 @@ def test_a_turn_that_grows_is_refused_if_ranks_wait_for_each_other_behind_it(dev
         single("carpool.alloc(24 << 20, d)")
     single("turn.__exit__()")
     second.finish()
+
+
+def test_a_rank_has_another_job_give_way_and_not_the_rank_that_waits_for_it(device, spawn):
+    first, second, single = spawn(CARPOOL_JOB="a"), spawn(CARPOOL_JOB="a"), spawn()
+    for child in second, first, single:
+        child("turn = carpool.turn(30, time_slice=0).__enter__()")
+        child("held = carpool.alloc(size, device)", size=POOL * 3 // 8, device=device)
+        if child is second:
+            child("turn.__exit__(); carpool.sleep()")
+    second.begin("turn = carpool.turn(30).__enter__()")
+    eventually(lambda: single("turn.wanted") or first("turn.wanted"))
+    assert not first("turn.wanted")
+    single("turn.__exit__()")
+    second.finish()
+    assert single("held.asleep")

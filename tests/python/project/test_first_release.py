@@ -124,6 +124,8 @@ def test_todays_programs_work_with_its_daemon(upgrade, start):
     assert start("old")("bytes(carpool.open('s'))") == DATA
     new(MODEL + "group.sleep()")
     new(CHECK)
+    with pytest.raises(OSError, match="too old for this; restart it"):
+        new("carpool.elastic(1)")
 
 
 @pytest.mark.parametrize("route", MAIN_ROUTES)
@@ -136,3 +138,13 @@ def test_its_engine_is_a_peer(start, ages, route):
     assert initiator("theirs.transport, memory.tobytes()") == (transport, half * 2)
     assert target("[each.data for each in engine.notifications(timeout=30)]") == [b"written"]
     assert target("memory.tobytes()") == half + bytes(len(half))
+
+
+def test_its_engine_cannot_touch_a_page_that_is_not_committed(start):
+    old, new = start("old"), start("new")
+    new("engine, kv = carpool.TransferEngine(), carpool.elastic(len(data))", data=DATA)
+    new("region = engine.register(kv, 'kv', 'rw'); kv.commit(0, kv.size // 2)")
+    old(EXCHANGE, data=DATA, address=new("engine.address"), forced=None)
+    with pytest.raises(OSError, match="refuses this access"):
+        old("peer.write(mine, theirs, [(0, half, 8)]).wait()")
+    assert new("kv.read()") == DATA[: 2 * MIB] + bytes(2 * MIB)

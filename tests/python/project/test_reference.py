@@ -68,6 +68,7 @@ def owners():
             "carpool": carpool,
             "carpool.torch": carpool.torch,
             "carpool.vllm": carpool.vllm,
+            "ElasticBuffer": carpool.ElasticBuffer,  # without what it inherits
             "MemPool": carpool.torch.MemPool,  # making one needs a card
             **{type(each).__name__: each for each in objects},
         }

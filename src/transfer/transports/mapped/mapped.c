@@ -68,7 +68,7 @@ static int attach(carpool_remote *remote, instant deadline) {
     else
         status = host_map_part(fd, offer->offset, offer->size,
                                writable ? CARPOOL_READ_WRITE : CARPOOL_READ, &address);
-    bool backed = is_backed(fd, offer->size);
+    bool backed = !(offer->flags & OFFER_ELASTIC) && is_backed(fd, offer->size);
     fd_close(&fd);
     engine_lock(remote->peer->engine);
     mapping_of(remote)->is_backed = backed && status == 0;

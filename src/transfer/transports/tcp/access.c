@@ -1,5 +1,7 @@
 #include "transfer/transports/tcp/access.h"
 
+#include "transfer/request/pages.h"
+
 #include <stdlib.h>
 
 tcp_access *access_take(carpool_request *request, uint64_t limit) {
@@ -60,8 +62,11 @@ static uint16_t check_ticket(const grant *grant, const frame_header *header) {
     return header->value != ticket || (ticket & TICKET_SUSPENDED) ? ECANCELED : 0;
 }
 
-uint16_t access_check_ticket(const carpool_peer *peer, const frame_header *header) {
-    return check_ticket(grant_find(peer, header->grant), header);
+uint16_t access_judge_again(const carpool_peer *peer, const frame_header *header,
+                            const frame_range *ranges) {
+    const grant *grant = grant_find(peer, header->grant);
+    return check_ticket(grant, header)
+               ?: (grant && region_has_pages(grant->region, ranges, header->count) ? 0 : EFAULT);
 }
 
 uint16_t access_judge(const carpool_peer *peer, const frame_header *header, bool write,
@@ -75,6 +80,8 @@ uint16_t access_judge(const carpool_peer *peer, const frame_header *header, bool
     for (size_t i = 0; i < count; i++)
         if (!range_fits(ranges[i].offset, ranges[i].length, grant->region->size))
             return EINVAL;
+    if (!region_has_pages(grant->region, ranges, count))
+        return EFAULT;
     *region = grant->region;
     return 0;
 }

@@ -32,6 +32,7 @@ bool access_measure(const frame_header *header, const frame_range *ranges, uint6
                     uint64_t *size);
 
 /* These give an errno, or 0. The first checks only what can change meanwhile. */
-uint16_t access_check_ticket(const carpool_peer *peer, const frame_header *header);
+uint16_t access_judge_again(const carpool_peer *peer, const frame_header *header,
+                            const frame_range *ranges);
 uint16_t access_judge(const carpool_peer *peer, const frame_header *header, bool write,
                       const frame_range *ranges, size_t count, carpool_region **region);

@@ -130,12 +130,12 @@ static void end_lateness(borrowing memory) {
 
 /* Why the memory may no longer be used for the access, or 0. */
 static uint16_t objection(const data_connection *data, const borrowing *memory,
-                          const frame_header *access) {
+                          const frame_header *access, const frame_range *ranges) {
     if (!memory->region || memory->late)
         return memory->late;
     if (memory->request)
         return memory->request->status ? ECANCELED : 0;
-    return access_check_ticket(data->peer, access);
+    return access_judge_again(data->peer, access, ranges);
 }
 
 static void set_aside(data_connection *data) {
@@ -174,8 +174,10 @@ static void part_input(data_connection *data, uint16_t refusal) {
 }
 
 static void let_go(data_connection *data) {
-    uint16_t out = data->sending ? objection(data, &data->out_memory, &data->sending->header) : 0;
-    uint16_t in = objection(data, &data->in_memory, &data->head.header);
+    uint16_t out = data->sending ? objection(data, &data->out_memory, &data->sending->header,
+                                             data->sending->ranges)
+                                 : 0;
+    uint16_t in = objection(data, &data->in_memory, &data->head.header, data->head.ranges);
     if (out && data->moving)
         mark_late(&data->out_memory, out);
     else if (out)

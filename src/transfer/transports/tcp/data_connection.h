@@ -87,7 +87,8 @@ int data_connections_pass(carpool_peer *peer);
 /* Deals out the link's bulk requests, as far as the connections have room. */
 void data_connections_feed(carpool_peer *peer);
 
-/* Parts them from the memory of failed requests, and of grants that are fenced or gone. */
+/* Parts them from the memory of failed requests, of grants that are fenced or gone, and of pages
+ * that have been decommitted. */
 void data_connections_let_go(carpool_peer *peer);
 void data_connections_end(carpool_peer *peer);
 

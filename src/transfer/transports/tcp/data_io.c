@@ -56,7 +56,9 @@ static void end_sending(data_connection *data) {
     data->out_memory.region = NULL;
     data_connection_settle_output(data);
     if (failure && !sent->flight.request) {
-        sent->refusal = failure == -ESTALE || failure == -ECANCELED ? (uint16_t)-failure : EIO;
+        sent->refusal = failure == -ESTALE || failure == -ECANCELED || failure == -EFAULT
+                            ? (uint16_t)-failure
+                            : EIO;
         STAILQ_INSERT_HEAD(&data->output, &sent->flight, link);
     } else if (sent->flight.request && !failure) {
         STAILQ_INSERT_TAIL(&data->flights, &sent->flight, link);

@@ -204,7 +204,7 @@ static void plan_detour(ucx_session *session, detour *detour, bool here, bool th
 }
 
 static void post(ucx_session *session, carpool_request *request, const ucx_exposure *exposure) {
-    const layer *layer = &request->layers[request->next_layer];
+    const layer *layer = &request->layers[request->next.layer];
     bool here = !exposure->memory, there = (*attachment_of(layer->remote))->has_window;
     ucx_flight *flight = malloc(sizeof *flight);
     detour *detour = flight && (here || there) ? malloc(sizeof *detour) : NULL;
@@ -247,7 +247,7 @@ static bool post_next(carpool_peer *peer) {
         session->slots_taken - session->slots_freed == WINDOW_SLOTS)
         return false;
     carpool_request *request = request_pick(&ucx_link_of(peer)->queue);
-    const layer *layer = request ? &request->layers[request->next_layer] : NULL;
+    const layer *layer = request ? &request->layers[request->next.layer] : NULL;
     if (!layer || layer->remote->fences_owed)
         return false;
     carpool_region *local = layer->local;

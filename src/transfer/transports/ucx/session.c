@@ -111,6 +111,8 @@ static int expose_now(void *context) {
     const carpool_region *region = job->region;
     const ucx_plugin *plugin = job->session.plugin;
     const char *kind = region->card ? region->card->kind->name : "host";
+    if (region->pin.pages.bits)
+        return fail(ENOTSUP, "an elastic buffer's pages come and go");
     if (region->card && !plugin->reaches(job->session.context, kind))
         return fail(ENOTSUP, "its UCX has no support for %s", kind);
     if (region->card && job->needs_rdma && !ucx_finds_direct_rdma(kind))

@@ -1,9 +1,10 @@
 /* A session's window: registered memory, through which the bytes of a region pass if UCX cannot
- * register that. So it is for a sealed segment, since UCX registers everything for writing, and for
- * a card that the network cannot reach.
+ * register that. So it is for a sealed segment, since UCX registers everything for writing, for an
+ * elastic buffer, and for a card that the network cannot reach.
  *
  * The first WINDOW_SLOTS slots are the peer's, which has this side fill or empty one by a frame.
  * The others are for this side's own requests. */
+#include "transfer/request/pages.h"
 #include "transfer/transports/ucx/ucx.h"
 
 #include <stdlib.h>
@@ -102,7 +103,7 @@ static uint16_t judge(const window_job *job, const grant *grant, struct iovec *p
             return EINVAL;
         parts[i] = (struct iovec){grant->region->address + range.offset, range.length};
     }
-    return 0;
+    return region_has_pages(grant->region, job->ranges, job->header.count) ? 0 : EFAULT;
 }
 
 static uint16_t carry_out(ucx_session *session, const window_job *job) {
@@ -112,12 +113,14 @@ static uint16_t carry_out(ucx_session *session, const window_job *job) {
     if (refusal || !grant)
         return refusal;
     carpool_region *region = grant->region;
+    uint32_t ticket = page_gate_enter(&region->page_gate); /* a decommit fences it under the lock */
     region->ungated++;
     ucx_step_out(session);
     int status = window_copy(region->card, parts, job->header.count,
                              session->window + job->slot * WINDOW_SLOT_SIZE,
                              job->header.kind == FRAME_TO_WINDOW);
     ucx_step_in(session);
+    gate_leave(&region->page_gate, ticket);
     region->ungated--;
     region_retire_if_unused(region);
     return status < 0 ? EIO : 0;
