@@ -22,7 +22,7 @@ MODELS = {
     "gpt2": "openai-community/gpt2",  # 475 MiB
     "distilgpt2": "distilbert/distilgpt2",  # 313 MiB
 }
-OPTIONS = "--dtype float32 --max-model-len 1024 --kv-cache-memory-bytes 96M --enforce-eager"
+OPTIONS = "--dtype float32 --max-model-len 1024 --enforce-eager"
 PROMPT = "The best way to share a car is"
 
 

@@ -1,7 +1,4 @@
-"""A KV cache in a group, on any device.
-
-Saving a whole cache at each sleep would cost more than the weights do, so it is discarded. The
-blocks that requests are using are copied out before the turn ends, and back in if it was."""
+"""A KV cache in a group, on any device; and the kind that has all its memory from the start."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -36,16 +33,13 @@ class _Allocation(TorchFunctionMode):
 
 
 class Cache:
-    """Every method needs the group's turn, except to save no blocks."""
+    """`usual_size` is as much as the server may put other models to sleep for."""
 
-    def __init__(self, group: carpool.Group, device: torch.device, size: int) -> None:
-        self.size = size
-        self._buffer = group.alloc(size + len(_MARK), device, tag=TAG, on_sleep="discard")
-        self._buffer.write(_MARK, size)
-        self._memory = from_dlpack(self._buffer).view(torch.int8)[:size]
+    def __init__(self, buffer: carpool.Buffer, size: int, usual_size: int) -> None:
+        self.size, self.usual_size = size, usual_size
+        self._buffer = buffer
+        self._memory = from_dlpack(buffer).view(torch.int8)[:size]
         self._layers: list[torch.Tensor] = []  # as bytes, with a row for each block
-        self._saved_blocks: list[int] = []
-        self._saved: list[torch.Tensor] = []
 
     def allocation(self) -> TorchFunctionMode:
         """A context in which torch.zeros(size, dtype=torch.int8) gives this cache's memory."""
@@ -62,6 +56,20 @@ class Cache:
             self._layers.append(layer.view(torch.uint8).unflatten(0, (blocks, -1)))
         if not self._layers:
             raise RuntimeError("vLLM did not say where the KV cache's layers are")
+
+
+class FixedCache(Cache):
+    """Saving it whole at each sleep would cost more than the weights do, so it is discarded. The
+    blocks that requests are using are copied out before the turn ends, and back in if it was.
+
+    Every method needs the group's turn, except to save no blocks."""
+
+    def __init__(self, group: carpool.Group, device: torch.device, size: int) -> None:
+        buffer = group.alloc(size + len(_MARK), device, tag=TAG, on_sleep="discard")
+        buffer.write(_MARK, size)
+        super().__init__(buffer, size, size)
+        self._saved_blocks: list[int] = []
+        self._saved: list[torch.Tensor] = []
 
     def _pieces(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         if self._saved_blocks:

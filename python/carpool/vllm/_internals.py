@@ -6,10 +6,11 @@ the worker and the scheduler as soon as they exist. vLLM's modules are imported 
 import contextlib
 import copy
 import importlib
+import itertools
 import operator
 import re
 import secrets
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -27,6 +28,7 @@ NAMES = {
     "set_pause_state": "vllm.v1.core.sched.scheduler:Scheduler.set_pause_state",
     "paused": "vllm.v1.core.sched.interface:PauseState.PAUSED_ALL",
     "failed": "vllm.v1.request:RequestStatus.FINISHED_ERROR",
+    "running": "vllm.v1.request:RequestStatus.RUNNING",
     "fetching": "vllm.v1.request:RequestStatus.WAITING_FOR_REMOTE_KVS",
     "hash_blocks": "vllm.v1.request:Request.update_block_hashes",
     "output": "vllm.v1.engine:EngineCoreOutput",
@@ -56,6 +58,19 @@ SCHEDULER_ATTRIBUTES = (
     "kv_cache_manager.block_pool.get_num_free_blocks",
     "kv_cache_manager.block_pool.null_block.ref_cnt",
     "kv_cache_manager.block_pool.null_block.is_null",
+)
+ELASTIC_ATTRIBUTES = (
+    "running",
+    "waiting.add_request",
+    "waiting.remove_request",
+    "kv_cache_manager.allocate_slots",
+    "kv_cache_manager.coordinator.get_num_blocks_to_allocate",
+    "kv_cache_manager.block_pool.get_new_blocks",
+    "kv_cache_manager.block_pool.null_block.block_hash",
+    "kv_cache_manager.block_pool.free_block_queue.fake_free_list_head.next_free_block",
+    "kv_cache_manager.block_pool.free_block_queue.num_free_blocks",
+    "kv_cache_manager.block_pool.free_block_queue.prepend_n",
+    "kv_cache_manager.block_pool.free_block_queue.remove",
 )
 
 
@@ -172,6 +187,34 @@ def finish_pipeline_stage(worker: Any) -> None:
 
 def cache_size(kv_cache_config: Any) -> int:
     return max((int(each.size) for each in kv_cache_config.kv_cache_tensors), default=0)
+
+
+def why_not_elastic(config: Any) -> str | None:
+    if config.model_config.is_hybrid or config.model_config.is_attention_free:
+        return "the model has layers other than attention"
+    if (dtype := config.cache_config.cache_dtype).endswith("_per_token_head"):
+        return f"vLLM writes to all of a cache of {dtype} as it starts"
+    return None
+
+
+@contextlib.contextmanager
+def using_one_block(worker: Any) -> Iterator[None]:
+    """The warm-up makes steps of its own, with a block for each of up to --max-num-seqs requests.
+    Their results are dropped, so here they all get block 1."""
+    stock = worker.execute_model
+
+    def execute_model(step: Any, *arguments: Any, **options: Any) -> Any:
+        tables = [each.block_ids for each in step.scheduled_new_reqs]
+        tables += filter(None, step.scheduled_cached_reqs.new_block_ids)
+        for ids in itertools.chain(*tables):
+            ids[:] = [min(each, 1) for each in ids]
+        return stock(step, *arguments, **options)
+
+    worker.execute_model = execute_model
+    try:
+        yield
+    finally:
+        del worker.execute_model
 
 
 def cache_needs(worker: Any) -> int:
@@ -314,11 +357,25 @@ def scheduling_nothing(scheduler: Any) -> Iterator[None]:
         scheduler._pause_state = state
 
 
-def blocks_in_use(scheduler: Any) -> list[int]:
+def has_blocks_in_use(scheduler: Any) -> bool:
     pool = scheduler.kv_cache_manager.block_pool
-    if pool.get_num_free_blocks() == len(pool.blocks) - 1:
-        return []
-    return [each.block_id for each in pool.blocks if each.ref_cnt and not each.is_null]
+    return bool(pool.get_num_free_blocks() < len(pool.blocks) - 1)
+
+
+def blocks_in_use(scheduler: Any) -> list[int]:
+    blocks = scheduler.kv_cache_manager.block_pool.blocks if has_blocks_in_use(scheduler) else ()
+    return [each.block_id for each in blocks if each.ref_cnt and not each.is_null]
+
+
+def is_running(request: Any) -> bool:
+    return bool(request.status == find("running"))
+
+
+def send_to_back(scheduler: Any, request: Any) -> None:
+    """vLLM schedules nothing that waits behind a request that gets no blocks."""
+    if request in scheduler.waiting:
+        scheduler.waiting.remove_request(request)
+        scheduler.waiting.add_request(request)
 
 
 def forget_blocks(scheduler: Any, but: set[int]) -> None:
@@ -344,6 +401,88 @@ def fail_requests(scheduler: Any, outputs: dict[int, Any], message: str) -> None
         reason = request.get_finished_reason()
         output = find("output")(request.request_id, [], finish_reason=reason, error=error)
         outputs.setdefault(request.client_index, find("outputs")()).outputs.append(output)
+
+
+class PartialPool:
+    """vLLM's pool of blocks, with some kept out of its queue of free ones: at first, all from
+    `count` on. vLLM makes the pool by name, so its methods are replaced in the one object.
+
+    admit(request, n) says whether a request may take n blocks of the queue, and before_taking(n)
+    runs just before n are taken. Both may offer blocks."""
+
+    def __init__(
+        self,
+        scheduler: Any,
+        count: int,
+        admit: Callable[[Any, int], bool],
+        before_taking: Callable[[int], None],
+    ) -> None:
+        check_attributes(scheduler, ELASTIC_ATTRIBUTES)
+        manager = scheduler.kv_cache_manager
+        self._scheduler, self._pool = scheduler, manager.block_pool
+        self._queue = self._pool.free_block_queue
+        self.size, self._withheld = len(self._pool.blocks), 0
+        self.withhold(range(count, self.size))
+        allocate, take = manager.allocate_slots, self._pool.get_new_blocks
+        count_needed = manager.coordinator.get_num_blocks_to_allocate
+        allocating: Any = None
+        reserved = 0  # for fetches that are in flight
+
+        def allocate_slots(request: Any, *arguments: Any, **options: Any) -> Any:
+            nonlocal allocating, reserved
+            allocating, reserved = request, options.get("reserved_blocks", 0)
+            try:
+                return allocate(request, *arguments, **options)
+            finally:
+                allocating = None
+
+        def get_num_blocks_to_allocate(*arguments: Any, **options: Any) -> int:
+            needed: int = count_needed(*arguments, **options)
+            is_refused = (
+                needed > 0 and allocating is not None and not admit(allocating, needed + reserved)
+            )
+            return self.size + needed if is_refused else needed
+
+        def get_new_blocks(num_blocks: int) -> Any:
+            before_taking(num_blocks)
+            return take(num_blocks)
+
+        manager.allocate_slots = allocate_slots
+        manager.coordinator.get_num_blocks_to_allocate = get_num_blocks_to_allocate
+        self._pool.get_new_blocks = get_new_blocks
+        self._pool.get_num_free_blocks = lambda: self.free_count + self._withheld
+
+    @property
+    def free_count(self) -> int:
+        return int(self._queue.num_free_blocks)
+
+    @property
+    def is_in_use(self) -> bool:
+        return has_blocks_in_use(self._scheduler)
+
+    def free_blocks(self) -> Iterator[tuple[int, bool]]:
+        """In the order in which vLLM takes them, with whether each is in the prefix cache."""
+        block = self._queue.fake_free_list_head
+        for _ in range(self.free_count):
+            block = block.next_free_block
+            yield block.block_id, block.block_hash is not None
+
+    def count_empty(self, most: int) -> int:
+        """Of the next to be taken."""
+        return sum(not is_cached for _, is_cached in itertools.islice(self.free_blocks(), most))
+
+    def withhold(self, blocks: range) -> None:
+        """They are free, and leave the prefix cache."""
+        self._pool.evict_blocks(set(blocks))
+        for block in blocks:
+            self._queue.remove(self._pool.blocks[block])
+        self._withheld += len(blocks)
+
+    def offer(self, blocks: Iterable[int]) -> None:
+        """They are the next to be taken."""
+        offered = [self._pool.blocks[block] for block in blocks]
+        self._queue.prepend_n(offered)
+        self._withheld -= len(offered)
 
 
 # The template that `carpool serve` forks its servers from

@@ -7,6 +7,7 @@ import math
 import os
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 from carpool.vllm import _internals, _options
@@ -14,7 +15,7 @@ from carpool.vllm import _internals, _options
 log = logging.getLogger("vllm.carpool")
 
 _WARN_SECONDS = 10.0  # for which some ranks have had their turns, and others not
-_ASK_SECONDS = 0.01  # between two questions whether the turn is wanted
+_ASK_SECONDS = 0.01  # between two questions what is wanted
 _all: "weakref.WeakValueDictionary[int, Ranks]" = weakref.WeakValueDictionary()
 
 
@@ -35,17 +36,26 @@ class Ranks:
         _options.choose_scheduler(config)
         _all[id(config)] = self
 
-    def _call(self, method: str, *arguments: object) -> list[Any]:
+    def call(self, method: str, *arguments: object) -> list[Any]:
         return [getattr(self.worker, method)(*arguments)]
+
+    def _wants(self) -> list[tuple[bool, bool]]:
+        return self.call("what_is_wanted")
 
     @property
     def wanted(self) -> bool:
-        return any(self._call("is_turn_wanted"))
+        """The time slice is that of the last to enter, since no step could run before."""
+        wants = self._wants()
+        return bool(wants) and all(turn for turn, _ in wants)
+
+    @property
+    def is_cache_wanted(self) -> bool:
+        return any(cache for _, cache in self._wants())
 
     def enter(self, timeout: float) -> bool:
         """Gives whether all have their turns. If not, the entries stay queued until leave()."""
         self._has_asked = True
-        answers = self._call("enter_turn", timeout)
+        answers = self.call("enter_turn", timeout)
         self.is_open = all(is_open for is_open, _ in answers)
         self.refusal = next((refusal for _, refusal in answers if refusal), None)
         if not self.is_open and any(is_open for is_open, _ in answers):
@@ -55,16 +65,13 @@ class Ranks:
                 log.warning("Carpool has room for only some of the workers; see 'carpool ps'")
         return self.is_open
 
-    def restore(self) -> set[int] | None:
-        """Call it first in a turn. If any cache was discarded, gives the blocks that were kept."""
-        return next((kept for kept in self._call("restore_cache") if kept is not None), None)
-
-    def leave(self, blocks: list[int], gives_way: bool) -> None:
-        """`blocks` must outlive a sleep. Outside a turn, only a list that is empty is news."""
-        if self._has_asked or (self._has_saved and not blocks):
-            is_news = self.is_open or not blocks
-            self._call("leave_turn", blocks if is_news else None, gives_way)
-            self._has_saved = bool(blocks)
+    def leave(self, has_blocks: bool, contents: Callable[[], object], gives_way: bool) -> None:
+        """`contents` says what the caches must keep. Outside a turn, it is news only that no
+        request has blocks any more."""
+        if self._has_asked or (self._has_saved and not has_blocks):
+            is_news = self.is_open or not has_blocks
+            self.call("leave_turn", contents() if is_news else None, gives_way)
+            self._has_saved = has_blocks
         self.is_open = self._has_asked = False
         self.refusal = self._warns_at = None
 
@@ -75,20 +82,21 @@ class _InOtherProcesses(Ranks):
         self._executor = weakref.proxy(executor)
         self._question: Any = None
         self._asked_at = 0.0
+        self._answers: list[tuple[bool, bool]] = []
 
-    def _call(self, method: str, *arguments: object) -> list[Any]:
-        self._question = None
+    def call(self, method: str, *arguments: object) -> list[Any]:
+        if method == "leave_turn":
+            self._question, self._answers = None, []
         return list(self._executor.collective_rpc(method, args=arguments))
 
-    @property
-    def wanted(self) -> bool:
+    def _wants(self) -> list[tuple[bool, bool]]:
         """The answer arrives with a later step's. Waiting for it would empty a pipeline."""
-        if self._question and (not self._question.done() or any(self._question.result())):
-            return bool(self._question.done())
-        if time.monotonic() - self._asked_at >= _ASK_SECONDS:
-            self._question = self._executor.collective_rpc("is_turn_wanted", non_block=True)
+        if self._question and self._question.done():
+            self._question, self._answers = None, self._question.result()
+        if not self._question and time.monotonic() - self._asked_at >= _ASK_SECONDS:
+            self._question = self._executor.collective_rpc("what_is_wanted", non_block=True)
             self._asked_at = time.monotonic()
-        return False
+        return self._answers
 
 
 class Executor(_internals.find("executor")):  # type: ignore[misc]

@@ -1,12 +1,13 @@
 """vLLM's scheduler, which schedules tokens only inside its workers' turn.
 
 The turn is taken here and not in the worker, because a step's prefix hits are counted before the
-worker runs: by then it would be too late to learn that the cache had been discarded."""
+worker runs: by then it would be too late to learn that blocks had been dropped."""
 
 import logging
 from typing import TYPE_CHECKING, Any
 
 from carpool.vllm import _internals
+from carpool.vllm._blocks import ElasticBlocks, blocks_for
 from carpool.vllm._ranks import ranks_for
 
 log = logging.getLogger("vllm.carpool")
@@ -25,11 +26,15 @@ class _TakesTurns(_Stock):  # type: ignore[misc]
         super().__init__(vllm_config, *arguments, **options)
         _internals.check_attributes(self, _internals.SCHEDULER_ATTRIBUTES)
         self._ranks = ranks_for(vllm_config)
+        self._blocks = blocks_for(self, self._ranks)
         self._worker = self._ranks.worker  # only a single one takes updates
         self._has_new_requests = False
         self._steps_in_flight = 0  # with tokens; the asynchronous scheduler overlaps them
         self._cached_version = self._weights_version()
         self._failure: str | None = None  # with which every request is about to end
+        self._updater = self._worker and self._worker.updater
+        if self._updater and isinstance(self._blocks, ElasticBlocks):
+            self._updater.do_requests_take_room = lambda: _internals.has_blocks_in_use(self)
 
     def _weights_version(self) -> int:
         segment = self._worker and self._worker.weights.segment
@@ -60,12 +65,11 @@ class _TakesTurns(_Stock):  # type: ignore[misc]
             return True
         if not self._ranks.enter(_WAIT_SECONDS_WITH_CONNECTOR if self.connector else _WAIT_SECONDS):
             return False
-        if (kept := self._ranks.restore()) is not None:
-            _internals.forget_blocks(self, but=kept)
+        self._blocks.begin_turn()
         return True
 
     def _leave(self, gives_way: bool) -> None:
-        self._ranks.leave(_internals.blocks_in_use(self), gives_way)
+        self._ranks.leave(_internals.has_blocks_in_use(self), self._blocks.contents, gives_way)
 
     def _leave_if_idle(self) -> None:
         if not self._needs_turn():
@@ -74,7 +78,7 @@ class _TakesTurns(_Stock):  # type: ignore[misc]
     def _follow_updates(self) -> bool:
         """Gives False if there are newer weights, and no room to move to them. A new request asks
         the daemon, so that it cannot overtake the updater's thread."""
-        updater = self._worker and self._worker.updater
+        updater = self._updater
         if updater and (updater.is_behind or self._has_new_requests):
             self._has_new_requests = False
             try:
@@ -107,6 +111,7 @@ class _TakesTurns(_Stock):  # type: ignore[misc]
             and self._enter()
             and self._follow_updates()
         ):
+            self._blocks.before_step(holds_back=bool(self._updater and self._updater.lacks_room))
             step = super().schedule(*arguments, **options)
             self._steps_in_flight += bool(step.total_num_scheduled_tokens)
             return step

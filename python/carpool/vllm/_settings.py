@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
-from carpool._arguments import integer, seconds
+from carpool._arguments import integer, seconds, size_in_bytes
 from carpool._jobs import PRIORITIES
 
 Value = TypeVar("Value")
@@ -26,6 +26,10 @@ def _priority(text: str) -> int:
     return integer(number, "priority", -(2**31), 2**31 - 1)
 
 
+def _size(text: str) -> int:
+    return 0 if text == "0" else size_in_bytes(text)
+
+
 def is_switched_on() -> bool:
     return bool(_read(os.environ, "CARPOOL_VLLM", {"0": False, "1": True}.__getitem__, "0 or 1"))
 
@@ -36,6 +40,8 @@ class Settings:
     time_slice: float | None = None  # None follows the cost of a swap
     private_weights: bool = False
     name: str | None = None  # of the weights; None is the model's own
+    elastic_cache: bool | None = None  # None follows the model and its options
+    cache_minimum: int = 0
 
     @classmethod
     def from_environment(cls, environment: Mapping[str, str] = os.environ) -> Self:
@@ -52,4 +58,7 @@ class Settings:
         is_private = {"shared": False, "private": True}.__getitem__
         private = _read(environment, "CARPOOL_VLLM_WEIGHTS", is_private, "shared or private")
         name = environment.get("CARPOOL_VLLM_NAME", "").strip()
-        return cls(priority or 0, time_slice, bool(private), name or None)
+        is_elastic = {"fixed": False, "elastic": True}.__getitem__
+        elastic = _read(environment, "CARPOOL_VLLM_CACHE", is_elastic, "elastic or fixed")
+        minimum = _read(environment, "CARPOOL_VLLM_MINIMUM", _size, "a size such as 2G")
+        return cls(priority or 0, time_slice, bool(private), name or None, elastic, minimum or 0)

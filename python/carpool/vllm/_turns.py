@@ -5,7 +5,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import carpool
@@ -29,6 +29,7 @@ class Turns:
         self.group = group
         self.lock = threading.Condition()
         self.is_open = False
+        self.lighten: Callable[[], bool] = lambda: False  # drops what a wake need not have, if any
         self._time_slice = time_slice
         self._turn: carpool.Turn | None = None  # granted, though perhaps not yet seen by enter()
         self._is_needed = False
@@ -60,6 +61,7 @@ class Turns:
             self.is_open = self._is_needed = False
             if turn:
                 turn.__exit__()
+            self.lock.notify_all()
 
     def _queue(self) -> None:
         while True:
@@ -73,9 +75,24 @@ class Turns:
                     return
             time.sleep(_RETRY_SECONDS)
 
-    def _try_to_enter(self) -> carpool.Turn | None:
+    def _begin(self) -> carpool.Turn:
         try:
             return self.group.turn(time_slice=self._time_slice).__enter__()
+        except MemoryError:
+            if not self.lighten():
+                raise
+        return self._begin()
+
+    @contextlib.contextmanager
+    def awake(self) -> Iterator[None]:
+        """A turn of its own, for any thread. It waits for as long as rivals take."""
+        with contextlib.ExitStack() as stack:
+            stack.push(self._begin())
+            yield
+
+    def _try_to_enter(self) -> carpool.Turn | None:
+        try:
+            return self._begin()
         except Exception as error:  # there is no daemon, or no room that waiting could make
             now, earlier = time.monotonic(), self._refusal
             if not earlier:
@@ -85,6 +102,6 @@ class Turns:
 
     @contextlib.contextmanager
     def resident(self) -> Iterator[None]:
-        """For the engine's work outside steps. It waits for as long as rivals take."""
-        with contextlib.nullcontext() if self.is_open else self.group.turn(), self.lock:
+        """For the engine's work outside steps."""
+        with contextlib.nullcontext() if self.is_open else self.awake(), self.lock:
             yield

@@ -78,6 +78,8 @@ class Updater:
         self._group = carpool.Group("update", turns.group.priority)
         self._note: carpool.Segment | None = None  # kept open, so that its versions count on
         self.is_behind = False  # the engine should refresh before its next step
+        self.lacks_room = False  # the engine should begin no request
+        self.do_requests_take_room: Callable[[], bool] = lambda: False
 
     def catch_up(self) -> None:
         """Takes up any earlier update. Call it outside a turn."""
@@ -121,7 +123,7 @@ class Updater:
         outcome, made = _native.segment_open(name, options, True), None
         if not carpool.Segment(outcome, "r").version:  # no other replica has done it
             try:
-                refusal, made = "", self._convert(update)
+                refusal, made = "", self._convert_in_time(update)
             except Exception as error:  # a model's loaders can raise anything
                 refusal = str(error)[:500] or repr(error)
             _native.segment_reserve(outcome, 0)
@@ -134,6 +136,21 @@ class Updater:
             self._group.sleep()  # a version can leave the pool only after a holder has slept
         return refusal
 
+    def _convert_in_time(self, update: str) -> carpool.Segment:
+        """Running requests may have the room for the second copy, in an elastic cache."""
+        try:
+            while True:
+                may_get_room = self.do_requests_take_room()
+                try:
+                    return self._convert(update)
+                except MemoryError:
+                    if not (may_get_room or self.do_requests_take_room()):
+                        raise
+                self.lacks_room = True
+                time.sleep(0.2)
+        finally:
+            self.lacks_room = False
+
     def _convert(self, update: str) -> carpool.Segment:
         group, weights = self._group, self._weights
         if not self._is_whole:  # one rank could take it and another not
@@ -141,7 +158,7 @@ class Updater:
         if derived := weights.record["derived"]:
             raise ValueError(f"vLLM computes {derived[0]} from the checkpoint when it loads")
         # With the server resident, an update is refused if there would be no room to move to it.
-        with self._turns.group.turn(), group.turn():
+        with self._turns.awake(), group.turn():
             current = group.open(self._segment.name, self._segment.device, sleeps=True)
             if current.metadata[UPDATE] == update:
                 return current
@@ -178,7 +195,7 @@ class Updater:
             if self._turns.is_open:
                 time.sleep(0.02)
                 continue
-            with self._turns.group.turn(), self._turns.lock:
+            with self._turns.awake(), self._turns.lock:
                 if not self._turns.is_open:
                     self.refresh()
 

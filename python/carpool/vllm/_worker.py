@@ -6,6 +6,7 @@ import logging
 import math
 import os
 import time
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from importlib.metadata import distributions
 from typing import Any
@@ -16,7 +17,8 @@ import carpool
 from carpool._arguments import device_name
 from carpool.torch._tensors import return_freed_memory
 from carpool.vllm import _cache, _internals, _names, _options
-from carpool.vllm._cache import Cache
+from carpool.vllm._cache import Cache, FixedCache
+from carpool.vllm._elastic import ElasticCache, Need, Refusal, Usage
 from carpool.vllm._ranks import Ranks
 from carpool.vllm._settings import Settings
 from carpool.vllm._turns import Turns
@@ -69,6 +71,7 @@ class Worker(_internals.worker_base()):  # type: ignore[misc]
         name = served[-_LONGEST_GROUP_NAME:].decode(errors="ignore")
         self.turns = Turns(carpool.Group(name, self.settings.priority), self.settings.time_slice)
         self.cache: Cache | None = None  # a model that only encodes has none
+        self._usual_cache_size = 0
         self.updater: Updater | None = None
         self._rank_count = vllm_config.parallel_config.world_size
         if self._rank_count == 1:
@@ -164,8 +167,17 @@ class Worker(_internals.worker_base()):  # type: ignore[misc]
         sizes = self.weights.size, self.cache.size if self.cache else 0
         return *self._pool(), sum(math.ceil(size / _PAGE) * _PAGE for size in sizes)
 
-    def _default_cache_size(self) -> int:
-        """A cache that filled the pool would keep every other model out, and be slow to wake."""
+    def _has_elastic_cache(self) -> bool:
+        """On a GPU, peers can neither map an elastic cache nor reach it by RDMA."""
+        hands_over = self.device.type != "cpu" and self.vllm_config.kv_transfer_config is not None
+        chosen, obstacle = self.settings.elastic_cache, _internals.why_not_elastic(self.vllm_config)
+        if chosen and obstacle:
+            raise ValueError(f"CARPOOL_VLLM_CACHE cannot be elastic: {obstacle}")
+        return not (obstacle or hands_over) if chosen is None else chosen
+
+    def _default_cache_sizes(self) -> tuple[int, int]:
+        """The usual size, and the most. A fixed cache that filled the pool would keep every other
+        model out, and be slow to wake."""
         name, pool = self._pool()
         pool //= self._rank_count if name == "host" else 1
         room = pool - pool // 100 - self.weights.size - 4 * MIB
@@ -178,34 +190,58 @@ class Worker(_internals.worker_base()):  # type: ignore[misc]
                 f"for one request of {self.model_config.max_model_len} tokens; "
                 "lower --max-model-len, or enlarge the pool"
             )
-        return min(room, max(needed, self.weights.size // 2))
+        usual = min(room, max(needed, self.weights.size // 2, self.settings.cache_minimum))
+        return usual, room if self._has_elastic_cache() else usual
 
     def determine_available_memory(self) -> int:
-        if not self.cache_config.kv_cache_memory_bytes:
-            self.cache_config.kv_cache_memory_bytes = self._default_cache_size()
+        """vLLM is told the usual size, since on the CPU it requires that much to be free now."""
+        given = self.cache_config.kv_cache_memory_bytes
+        usual, most = (given, given) if given else self._default_cache_sizes()
+        self._usual_cache_size = self.cache_config.kv_cache_memory_bytes = usual
         with self.turns.resident():
-            return int(super().determine_available_memory())
+            return int(super().determine_available_memory()) + int(most - usual)
 
-    def _allocate_cache(self, size: int, attempts: int = 3) -> Cache:
+    def _check_cache_fits(self, size: int) -> None:
+        """An elastic cache would find out only when a long request waited for ever."""
+        name, pool = self._pool()
+        if self.weights.size + size > pool:
+            raise MemoryError(
+                f"the pool on {name} has {pool // MIB} MiB: too little for "
+                f"{self.weights.size // MIB} MiB of weights and {size // MIB} MiB of KV cache; "
+                "lower --kv-cache-memory-bytes, or enlarge the pool"
+            )
+
+    def _allocate(self, allocate: Callable[[], None], attempts: int = 3) -> None:
         try:
             with self.turns.resident():
-                return Cache(self.turns.group, self.device, size)
+                return allocate()
         except MemoryError:
             if attempts == 1:
                 raise
         time.sleep(0.2)  # of two starting servers that wait for each other's room, one is refused
-        return self._allocate_cache(size, attempts - 1)
+        return self._allocate(allocate, attempts - 1)
+
+    def _make_cache(self, size: int) -> None:
+        if self._has_elastic_cache():
+            self.cache = ElasticCache(self.turns, self.device, size, self._usual_cache_size)
+        else:
+            self.cache = FixedCache(self.turns.group, self.device, size)
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         if size := _internals.cache_size(kv_cache_config):
-            self.cache = self._allocate_cache(size)
+            self._check_cache_fits(size)
+            self._allocate(lambda: self._make_cache(size))
         with self.turns.resident():
             super().initialize_from_config(kv_cache_config)
             if self.cache:
                 self.cache.bind(_internals.cache_layers(self), kv_cache_config.num_blocks)
+        if isinstance(self.cache, ElasticCache):
+            self._allocate(self.cache.commit_for_warm_up)
 
     def compile_or_warm_up_model(self) -> Any:
-        with self.turns.resident():
+        is_elastic = isinstance(self.cache, ElasticCache)
+        blocks = _internals.using_one_block(self) if is_elastic else contextlib.nullcontext()
+        with self.turns.resident(), blocks:
             times = super().compile_or_warm_up_model()
         _internals.finish_pipeline_stage(self)
         return_freed_memory()
@@ -219,26 +255,60 @@ class Worker(_internals.worker_base()):  # type: ignore[misc]
         return self.turns.enter(timeout), self.turns.refusal(_REFUSAL_SECONDS)
 
     def restore_cache(self) -> set[int] | None:
-        return self.cache.restore() if self.cache else None
+        """Gives the units that an elastic cache has dropped, or else see FixedCache.restore()."""
+        if isinstance(self.cache, FixedCache):
+            return self.cache.restore()
+        return self.cache.begin_turn() if isinstance(self.cache, ElasticCache) else None
 
-    def is_turn_wanted(self) -> bool:
-        return self.turns.wanted
+    def what_is_wanted(self) -> tuple[bool, bool]:
+        """The turn, and some of the cache."""
+        return self.turns.wanted, isinstance(self.cache, ElasticCache) and self.cache.is_wanted
 
-    def leave_turn(self, blocks: list[int] | None, gives_way: bool) -> None:
-        if self.cache and blocks is not None:
-            self.cache.save(blocks)
-        self.turns.leave()
+    def leave_turn(self, contents: Any, gives_way: bool) -> None:
+        with self.turns.lock:
+            if isinstance(self.cache, FixedCache) and contents is not None:
+                self.cache.save(contents)
+            elif isinstance(self.cache, ElasticCache) and contents is not None:
+                self.cache.end_turn(contents, gives_way)
+            self.turns.leave()
         if gives_way:
             torch.cuda.empty_cache()  # the rival's activations need room outside the pool
+
+    # The scheduler's elastic cache; see ElasticBlocks.
+
+    def describe_elastic_cache(self) -> tuple[int, float] | None:
+        """Its least unit, and the part of it that is its usual size."""
+        if not isinstance(cache := self.cache, ElasticCache):
+            return None
+        return cache.least_unit(), cache.usual_size / cache.size
+
+    def begin_elastic_cache(self, unit: int) -> None:
+        if isinstance(self.cache, ElasticCache):
+            self._allocate(functools.partial(self.cache.begin, unit, self.settings.cache_minimum))
+
+    def grow_cache(self, units: list[int], need: Need) -> Refusal | None:
+        return self.cache.grow(units, need) if isinstance(self.cache, ElasticCache) else None
+
+    def shrink_cache(self, usage: Usage) -> set[int]:
+        if not isinstance(self.cache, ElasticCache):
+            return set()
+        self.cache.shrink(usage, "wanted")
+        return self.cache.take_dropped()
+
+    def relax_cache(self) -> None:
+        if isinstance(self.cache, ElasticCache):
+            self.cache.relax()
 
     # vLLM's own sleep. The engine has paused the scheduler, and emptied the prefix cache.
 
     def sleep(self, level: int = 1) -> None:
+        self.turns.lighten()
         self.turns.group.sleep()
         return_freed_memory()
 
     def discard(self, tags: tuple[str, ...]) -> None:
         if self.cache and _cache.TAG in tags:
+            self.turns.lighten()
             self.turns.group.sleep(_cache.TAG)
 
     def wake_up(self, tags: list[str] | None = None) -> None:

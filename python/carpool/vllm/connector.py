@@ -45,6 +45,8 @@ class _Server:
             from carpool.vllm._ranks import ranks_for
 
             self._worker = ranks_for(config).worker
+        if self._worker and self._worker.cache:  # it limits the offers that are parked
+            cache.size = min(cache.size, self._worker.cache.usual_size)
         name, options = config.model_config.served_model_name, _options.deciding_the_weights(config)
         self._model = _names.digest([name, options, cache.format])
 

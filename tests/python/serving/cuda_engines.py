@@ -19,7 +19,7 @@ from vllm import LLM, SamplingParams
 import carpool
 import host_kernels
 from carpool.vllm import _internals
-from carpool.vllm._cache import Cache
+from carpool.vllm._cache import FixedCache
 from carpool.vllm._ranks import ranks_for
 
 FOLDER, PROMPT = Path(sys.argv[1]), [1 + i % 200 for i in range(70)]
@@ -37,6 +37,8 @@ OPTIONS = {
         "cudagraph_capture_sizes": [1],
     },
 }
+# A page of a layer has two of these blocks. So the second request needs a second page in each.
+ELASTIC = {"block_size": 2048, "kv_cache_memory_bytes": 32 << 20}
 
 
 def write_checkpoint():
@@ -55,9 +57,10 @@ def with_results(method):
 
 class Engine:
     def __init__(self, role):
-        Cache.save, Cache.restore = with_results(Cache.save), with_results(Cache.restore)
-        transfer = {"kv_connector": "CarpoolConnector", "kv_role": role}
-        self.engine = LLM(str(FOLDER), kv_transfer_config=transfer, **OPTIONS).llm_engine
+        FixedCache.save = with_results(FixedCache.save)
+        FixedCache.restore = with_results(FixedCache.restore)
+        transfer = {"kv_transfer_config": {"kv_connector": "CarpoolConnector", "kv_role": role}}
+        self.engine = LLM(str(FOLDER), **OPTIONS | (transfer if role else ELASTIC)).llm_engine
         self.scheduler = self.engine.engine_core.engine_core.scheduler
         self.worker = ranks_for(self.scheduler.vllm_config).worker
         self._update, self.scheduler.update_from_output = (
@@ -121,11 +124,8 @@ class Engine:
             for layer in self.worker.cache._layers
         ]
 
-    def give_way_in_mid_stream(self):
-        self.begin("long", 180)
-        self.step()
-        self.fill_cache(1)
-        before, rival, seen = self.blocks(), carpool.Group("rival", priority=1), []
+    def _give_way(self):
+        rival, seen = carpool.Group("rival", priority=1), []
 
         def take_the_pool():
             pool = next(each for each in carpool.devices() if each.name == "cuda:0")
@@ -139,6 +139,32 @@ class Engine:
         output = self.step()
         thread.join()
         assert seen == [True] and not output.finished
+
+    def grow_and_shrink(self):
+        kv = self._memory()
+        assert kv.committed == kv.minimum == 2 * kv.page_size
+        for name, pages in ("first", 2), ("second", 4):
+            self.begin(name, 180)
+            self.step(), self.step()
+            assert kv.committed == pages * kv.page_size
+        for request in self.scheduler.requests:
+            (block,) = self.scheduler.kv_cache_manager.get_block_ids(request)[0]
+            for layer in self.worker.cache._layers:
+                kv.write(os.urandom(layer.stride(0)), layer[block].data_ptr() - kv.address)
+        before = kv.read()
+        self._give_way()
+        assert kv.read() == before and kv.committed == 4 * kv.page_size
+        self.engine.abort_request(["first", "second"])
+        self.engine.step()
+        while kv.committed > kv.minimum:
+            time.sleep(0.01)
+
+    def give_way_in_mid_stream(self):
+        self.begin("long", 180)
+        self.step()
+        self.fill_cache(1)
+        before = self.blocks()
+        self._give_way()
         assert self.blocks() == before and any(before[0])
         assert not any(self.blocks([100] * 4)[0])  # the rest was discarded
         self.engine.abort_request(["long"])
@@ -195,6 +221,7 @@ def main():
 
     first("give_way_in_mid_stream")
     second("sleep_and_wake")
+    start(None)("grow_and_shrink")
     first("check_weights")
     second("check_weights")
 
@@ -202,7 +229,7 @@ def main():
     cached, transport, fetched = second("continue_from", transfer)
     assert cached >= len(PROMPT) - 1 and transport == "mapped", (cached, transport)
     assert fetched == offered and any(offered[0])
-    print(f"vLLM {_internals.version()}: loaded, attached, slept, woke and handed over")
+    print(f"vLLM {_internals.version()}: loaded, attached, slept, woke, handed over and grew")
 
 
 main()

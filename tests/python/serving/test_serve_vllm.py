@@ -1,5 +1,5 @@
 """`carpool serve` on real vLLM, through the openai client. One command serves three models from a
-pool that fits one, for all of these tests but the last three."""
+pool that fits the largest or the other two, for all of these tests but the last three."""
 
 import contextlib
 import json
@@ -51,16 +51,18 @@ CHAT = {"messages": [{"role": "user", "content": "Où est Köln?"}]}
 FILE = f"""
 api_key = "{KEY}"
 max_request = "1M"
-options = "--kv-cache-memory-bytes 96M"
 
 [models.smol]
 model = "{SMOL}"
+options = "--kv-cache-memory-bytes 96M"
+environment = {{ CARPOOL_VLLM_CACHE = "fixed" }}
 
 [models.distil]
 model = "{DISTILGPT2}"
 
 [models.urgent]
 model = "./urgent"
+environment = {{ CARPOOL_VLLM_MINIMUM = "16M" }}
 priority = "high"
 """
 
@@ -191,9 +193,12 @@ def test_every_server_and_engine_is_a_fork_of_one_template(serve):
 
 
 def test_answers_are_a_stock_servers_across_swaps(serve):
+    awake = {"smol": ["smol"], "distil": ["distil"], "urgent": ["distil", "urgent"]}
     for name in [*MODELS, *MODELS]:  # the second time, a cache that was dropped would be hit
         assert serve.tokens(name, LONG_PROMPT, 12) == stock_tokens(MODELS[name], LONG_PROMPT, 12)
-        assert serve.states() == {**dict.fromkeys(MODELS, "asleep"), name: "awake"}
+        assert [each for each, state in serve.states().items() if state == "awake"] == awake[name]
+    (row,) = (row for row in listing("ps") if row["job"] == "urgent")
+    assert max(each["minimum"] for each in row["groups"]) == 16 * MIB
 
 
 def test_chat_is_passed_on_whole_and_as_a_stream(serve):
@@ -246,7 +251,7 @@ def test_a_stream_pauses_for_a_rival_and_goes_on_with_the_same_tokens(serve, riv
 def test_a_model_of_high_priority_keeps_its_turn(serve):
     with complete(serve.client, "urgent", PROMPT, 200, stream=True) as stream:
         next(stream)
-        assert serve.tokens("distil", PROMPT, 1) == stock_tokens(DISTILGPT2, PROMPT, 8)[:1]
+        assert serve.tokens("smol", PROMPT, 1) == stock_tokens(SMOL, PROMPT, 100)[:1]
         assert serve.metric("urgent", "num_requests_running") == 0
         assert list(stream)[-1].choices[0].finish_reason == "length"
 

@@ -29,6 +29,7 @@ pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900)]
 
 POOL = 2000 * MIB  # two versions of smol's 513 MiB of weights, with two updates and the caches
 BLOCK = 128  # tokens, in the KV cache
+BLOCK_SIZE = 30 * BLOCK * 1536  # bytes, of smol's
 # Parts of two fused parameters, and a whole one.
 DAMAGED = [f"model.layers.{each}.weight" for each in ("2.self_attn.k_proj", "9.mlp.up_proj")]
 DAMAGED += ["model.norm.weight"]
@@ -157,6 +158,33 @@ def room_for(size, child):
         child("ballast.close()")
 
 
+def group_of(server):
+    (row,) = (row for row in listing("ps") if row["job"] == server.name)
+    return next(each for each in row["groups"] if each["minimum"])
+
+
+def blocks_of(server):
+    return group_of(server)["committed"] / BLOCK_SIZE
+
+
+@contextlib.contextmanager
+def room_for_blocks(count, smol, rival):
+    """Beside smol's weights and its minimum. Gives a function that changes the count."""
+    rival("take(); give()")
+    smol.tokens("a", 1)
+    rest = POOL - weights()[0]["size"] // MIB * MIB - 3 * MIB - BLOCK_SIZE
+    rival("ballast = carpool.elastic(rest, page_size=65536)", rest=rest)
+
+    def leave(count):
+        rival("ballast.set_minimum(size, timeout=60)", size=rest - count * BLOCK_SIZE)
+
+    try:
+        leave(count)
+        yield leave
+    finally:
+        rival("ballast.close()")
+
+
 def test_updates_in_parts_repair_the_checkpoint(smol):
     assert smol.damaged_answer != right()
     assert smol.tokens(LONG_PROMPT, 12) == right()
@@ -169,6 +197,81 @@ def test_a_discarded_cache_is_forgotten_and_a_kept_one_is_used(smol, rival):
     rival("take(); give()")
     assert answer(smol) == (right(), 0)
     assert answer(smol) == (right(), BLOCK)
+
+
+def test_the_cache_grows_with_the_blocks_in_use_and_keeps_only_prefixes(smol, rival):
+    rival("take(); give()")
+    assert group_of(smol)["minimum"] == BLOCK_SIZE and blocks_of(smol) == 1
+    with Stream(smol), Stream(smol, "Once upon a time"):
+        assert blocks_of(smol) == 4
+    eventually(lambda: blocks_of(smol) == 2)
+    assert answer(smol) == (right(), BLOCK)
+
+
+def test_an_idle_server_gives_up_its_prefixes_and_stays_awake(smol, rival):
+    with room_for_blocks(4, smol, rival) as leave:
+        answer(smol)
+        swaps = group_of(smol)["swaps"]
+        leave(0)
+        assert blocks_of(smol) == 1
+        leave(4)
+        assert answer(smol) == (right(), 0) and group_of(smol)["swaps"] == swaps
+
+
+def test_a_busy_server_gives_up_its_prefixes_and_keeps_the_blocks_in_use(smol, rival):
+    prompt = "Once upon a time"
+    expected = right(count=100, prompt=prompt)
+    with room_for_blocks(4, smol, rival) as leave:
+        answer(smol)
+        with Stream(smol, prompt) as stream:
+            swaps = group_of(smol)["swaps"]
+            leave(1)
+            assert blocks_of(smol) == 2 and running_requests(smol) == 1
+            assert stream.first(100) == expected and group_of(smol)["swaps"] == swaps
+        leave(4)
+        assert answer(smol) == (right(), 0)
+
+
+def test_requests_wait_while_the_cache_cannot_grow(smol, rival):
+    prompts = ["Once upon a time", "The best way to share a car is", "A ferry"]
+    expected = [right(prompt=each) for each in prompts]
+    with room_for_blocks(1, smol, rival) as leave, ThreadPoolExecutor() as threads:
+        assert list(threads.map(smol.tokens, prompts, [12] * 3)) == expected
+        two_blocks = threads.submit(smol.tokens, LONG_PROMPT, 12)
+        eventually(lambda: smol.metric("num_requests_waiting") == 1)
+        assert smol.tokens(prompts[0], 12) == expected[0] and not two_blocks.done()
+        leave(2)
+        assert two_blocks.result() == right()
+
+
+def test_a_sleeping_server_drops_its_prefixes_if_they_keep_it_from_waking(smol, rival):
+    prompt = "Once upon a time"
+    with room_for_blocks(8, smol, rival) as leave:
+        for first in 1000, 2000, 3000:
+            smol.tokens(list(range(first, first + BLOCK + 1)), 1)
+        command("sleep", "smol")
+        leave(1)
+        assert blocks_of(smol) >= 4 and smol.tokens(prompt, 12) == right(prompt=prompt)
+
+
+def test_an_update_waits_for_the_room_that_running_requests_have(smol, trainer, rival):
+    prompt = "Once upon a time"
+    expected, before = right(count=100, prompt=prompt)[:60], weights()[0]["version"]
+    for_a_copy = weights()[0]["size"] // BLOCK_SIZE + 4
+    with room_for_blocks(for_a_copy, smol, rival), ThreadPoolExecutor(8) as threads:
+        answers = threads.map(smol.tokens, [prompt] * 8, [60] * 8)
+        eventually(lambda: running_requests(smol) == 8)
+        trainer("publish({name: good[name] for name in bad})")
+        assert list(answers) == [expected] * 8
+    assert weights()[0]["version"] == before + 1
+
+
+def test_two_models_run_together_where_their_whole_caches_would_not_fit(smol, gpt, rival):
+    with room_for(880 * MIB, rival), Stream(smol) as first, Stream(gpt) as second:
+        swaps = [group_of(each)["swaps"] for each in (smol, gpt)]
+        assert (first.first(12), second.first(12)) == (right(), right(DISTILGPT2))
+        assert [group_of(each)["state"] for each in (smol, gpt)] == ["in turn"] * 2
+        assert [group_of(each)["swaps"] for each in (smol, gpt)] == swaps
 
 
 def test_two_models_swap_in_a_pool_that_fits_one(smol, gpt, rival):

@@ -12,7 +12,7 @@ from vllm_servers import environment
 pytestmark = [pytest.mark.vllm, pytest.mark.timeout(900), pytest.mark.kinds("cuda")]
 
 
-def test_it_loads_attaches_sleeps_wakes_and_hands_over(request, device, place, folder):
+def test_it_loads_attaches_sleeps_wakes_hands_over_and_grows(request, device, place, folder):
     variables = environment(
         VLLM_TARGET_DEVICE="cuda",
         VLLM_ENABLE_V1_MULTIPROCESSING="0",

@@ -183,11 +183,11 @@ def test_an_update_is_refused_if_it_does_not_fit_beside_the_cache(device, place)
 def test_a_discarded_cache_gets_back_the_blocks_in_use_and_says_so(device, place):
     import torch
 
-    from carpool.vllm._cache import Cache
+    from carpool.vllm._cache import FixedCache
 
     group, blocks, size = carpool.Group("toy"), 16, 8 * MIB
     with group.turn(30):
-        cache = Cache(group, torch.device(place), size)
+        cache = FixedCache(group, torch.device(place), size)
         with torch.inference_mode(), cache.allocation():
             other = torch.zeros(size - 1, dtype=torch.int8, device=place)
             memory = torch.zeros(size, dtype=torch.int8, device=place).view(torch.bfloat16)

@@ -16,13 +16,27 @@ from vllm_servers import SMOL, VLLM, checkpoint, environment
 def test_settings_are_read_from_the_environment():
     assert Settings.from_environment({"CARPOOL_VLLM_SLICE": ""}) == Settings()
     given = {"PRIORITY": "High", "SLICE": " inf", "WEIGHTS": "private", "NAME": "Policy"}
+    given |= {"CACHE": "Fixed ", "MINIMUM": "1.5 GiB"}
     variables = {f"CARPOOL_VLLM_{name}": value for name, value in given.items()}
-    assert Settings.from_environment(variables) == Settings(100, math.inf, True, "Policy")
+    assert Settings.from_environment(variables) == Settings(
+        100, math.inf, True, "Policy", False, 3 << 29
+    )
 
 
 @pytest.mark.parametrize(
     "setting",
-    ["PRIORITY=1.5", "PRIORITY=9999999999", "SLICE=-1", "SLICE=nan", "SLICE=2s", "WEIGHTS=yes"],
+    [
+        "PRIORITY=1.5",
+        "PRIORITY=9999999999",
+        "SLICE=-1",
+        "SLICE=nan",
+        "SLICE=2s",
+        "WEIGHTS=yes",
+        "CACHE=1",
+        "MINIMUM=2",
+        "MINIMUM=-1G",
+        "MINIMUM=10%",
+    ],
 )
 def test_a_bad_setting_is_named(setting):
     name, value = f"CARPOOL_VLLM_{setting}".split("=")
