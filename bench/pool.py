@@ -12,6 +12,7 @@ from harness import OURS, Footprint, Result
 # By the first word of the work, and the method.
 TARGETS = {
     ("allocate,", "mmap"): 3,
+    ("commit", "mmap"): 0.8,
     ("sleep", "write"): 0.8,
     ("wake", "read into new memory"): 0.8,
     ("read", "bare socket, blocking"): 0.9,
@@ -33,12 +34,16 @@ def timed(suite: str) -> Iterator[Result | Footprint]:
             name: TARGETS[key] for name in names if (key := (work.split()[0], name)) in TARGETS
         }
         yield Result(work[0].upper() + work[1:], dict(zip(names, times, strict=True)), targets)
-        if work == "allocate and free 1 KiB":
+        if work == "allocate and free 1 KiB" or suite == "elastic":
             yield Footprint("Messages to the daemon for that", rows[0]["messages"], "each", 0)
 
 
 def alloc() -> Iterator[Result | Footprint]:
     return timed("alloc")
+
+
+def elastic() -> Iterator[Result | Footprint]:
+    return timed("elastic")
 
 
 def sleep() -> Iterator[Result | Footprint]:

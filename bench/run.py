@@ -11,6 +11,7 @@ from pathlib import Path
 
 import network
 import openshmem
+import paging
 import pool
 import preemption
 import programs
@@ -21,7 +22,7 @@ from harness import OURS, Result
 from report import duration, show
 from workloads import PROGRAMS
 
-MODULES = (transfers, network, segments, service, pool, preemption, programs, openshmem)
+MODULES = (transfers, network, segments, service, pool, paging, preemption, programs, openshmem)
 
 SUITES = (
     "blocks",
@@ -34,6 +35,8 @@ SUITES = (
     "idle",
     "recovery",
     "alloc",
+    "elastic",
+    "pages",
     "sleep",
     "scale",
     "switch",

@@ -1,150 +1,54 @@
 """Measures `carpool serve` beside a stock vLLM server of the same build. Fails if a target is
 missed. Every answer is compared with the stock server's."""
 
-import argparse
 import asyncio
 import contextlib
 import functools
 import itertools
-import json
 import mmap
 import os
 import re
-import shutil
 import signal
 import statistics
-import subprocess
 import sys
-import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import aiohttp
 import psutil
 import safetensors.torch
-from huggingface_hub import snapshot_download
 
 import carpool
 import carpool.vllm
 from harness import OURS, Footprint, Result, memory_of
-from report import show
+from servers import (
+    LONG,
+    MIB,
+    OPTIONS,
+    Client,
+    Figures,
+    Served,
+    interleave,
+    main,
+    running,
+    served,
+    wait_for,
+)
 
-MIB = 2**20
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CACHE = 96 * MIB
 ROOM_FOR_ONE, ROOM_FOR_AN_UPDATE = "host=700M", "host=2G"
-OPTIONS = f"--dtype float32 --max-model-len 1024 --kv-cache-memory-bytes {CACHE} --enforce-eager"
+SIZED = f"--kv-cache-memory-bytes {CACHE}"
 # The stock server gets the two processes that ours has, in place of three; and a route to reload.
 STOCK_ENVIRONMENT = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_SERVER_DEV_MODE": "1"}
-CARPOOL = [sys.executable, "-m", "carpool"]
-PROMPT = "The best way to share a car is"
-LONG = 200  # tokens in each request of steady traffic
 STOCK, ENDPOINT = "stock vLLM", "through the endpoint"
-
-Figures = AsyncIterator[Result | Footprint]
-
-
-@dataclass
-class Answer:
-    began: float = field(default_factory=time.perf_counter)
-    times: list[float] = field(default_factory=list)  # of each token
-    tokens: list[int] = field(default_factory=list)
-
-
-class Client:
-    """For one model. `expected` holds the tokens that every answer must begin with."""
-
-    def __init__(self, address: str | Path, model: str, expected: list[int]) -> None:
-        is_path = isinstance(address, Path)
-        connector = aiohttp.UnixConnector(str(address), force_close=True) if is_path else None
-        url = "http://localhost" if is_path else address
-        self.http = aiohttp.ClientSession(url, connector=connector)
-        self.model, self.expected = model, expected
-
-    async def ask(self, count: int, answer: Answer | None = None) -> Answer:
-        answer = answer or Answer()
-        request = {"model": self.model, "prompt": PROMPT, "max_tokens": count, "temperature": 0}
-        request |= {"stream": True, "ignore_eos": True, "return_token_ids": True}
-        async with self.http.post("/v1/completions", json=request, raise_for_status=True) as reply:
-            async for line in reply.content:
-                if line.startswith(b"data: {"):
-                    new = json.loads(line[6:])["choices"][0]["token_ids"]
-                    answer.times += [time.perf_counter()] * len(new)
-                    answer.tokens += new
-                    if self.expected and answer.tokens != self.expected[: len(answer.tokens)]:
-                        raise RuntimeError(f"{self.model} gave the wrong tokens")
-        if len(answer.tokens) != count:
-            raise RuntimeError(f"{self.model} gave {len(answer.tokens)} tokens of {count}")
-        return answer
-
-    async def first_token(self) -> float:
-        answer = await self.ask(1)
-        return answer.times[0] - answer.began
-
-    async def streams(self, count: int, tokens: int) -> float:
-        began = time.perf_counter()
-        await asyncio.gather(*(self.ask(tokens) for _ in range(count)))
-        return time.perf_counter() - began
-
-    @contextlib.asynccontextmanager
-    async def traffic(self) -> AsyncIterator[list[Answer]]:
-        """Two streams that overlap, so that the server is never idle."""
-
-        async def keep_asking(first: int) -> None:
-            for count in itertools.chain([first], itertools.repeat(LONG)):
-                answers.append(answer := Answer())
-                await self.ask(count, answer)
-
-        answers: list[Answer] = []
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(keep_asking(first)) for first in (LONG // 2, LONG)]
-            while sum(len(each.tokens) for each in answers) < 16:
-                await asyncio.sleep(0.1)
-            yield answers
-            for task in tasks:
-                task.cancel()
-
-
-async def interleave(
-    contenders: Mapping[str, Callable[[], Awaitable[float]]], rounds: int
-) -> dict[str, list[tuple[float, float]]]:
-    """Each contender gives its own seconds. The first round warms up, and is not counted."""
-    names = list(contenders)
-    samples: dict[str, list[tuple[float, float]]] = {name: [] for name in names}
-    for number, turn in itertools.product(range(rounds + 1), range(len(names))):
-        name = names[(number + turn) % len(names)]
-        samples[name].append((await contenders[name](), float("nan")))
-    return {name: runs[1:] for name, runs in samples.items()}
 
 
 def memory_outside_the_pool(pid: int) -> float:
     """In MiB, for a process and its descendants. Libraries' pages are shared by any servers."""
     family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
     return sum(memory_of(each.pid, "Pss_Anon") for each in family)
-
-
-@contextlib.contextmanager
-def running(words: list[str], log: Path, **environment: str) -> Iterator[subprocess.Popen[bytes]]:
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            words, stdout=output, stderr=output, env=os.environ | environment, process_group=0
-        )
-    try:
-        yield process
-    finally:
-        process.terminate()
-        process.wait()
-
-
-async def wait_for(pattern: str, process: subprocess.Popen[bytes], log: Path) -> re.Match[str]:
-    while not (found := re.search(pattern, log.read_text())):
-        if process.poll() is not None:
-            raise RuntimeError(log.read_text())
-        await asyncio.sleep(0.05)
-    return found
 
 
 @dataclass
@@ -158,7 +62,7 @@ class Stock:
 async def stock_server(folder: Path, expected: list[int]) -> AsyncIterator[Stock]:
     path, log = folder / "stock.socket", folder / "stock.log"
     path.unlink(missing_ok=True)
-    words = [f"{sys.prefix}/bin/vllm", "serve", str(folder / "a"), *OPTIONS.split()]
+    words = [f"{sys.prefix}/bin/vllm", "serve", str(folder / "a"), *f"{OPTIONS} {SIZED}".split()]
     words += ["--served-model-name", "a", "--uds", str(path)]
     client, began = Client(path, "a", expected), time.perf_counter()
     async with client.http:
@@ -167,32 +71,6 @@ async def stock_server(folder: Path, expected: list[int]) -> AsyncIterator[Stock
             await asyncio.sleep(0.02)  # it listens just after it says that
             await client.ask(1)
             yield Stock(client, process.pid, time.perf_counter() - began)
-
-
-@dataclass
-class Served:
-    clients: list[Client]  # through the endpoint
-    direct: Client  # to the first model's server
-    pid: int
-    log: Path
-
-
-@contextlib.asynccontextmanager
-async def served(folder: Path, names: str, pool: str, expected: list[int]) -> AsyncIterator[Served]:
-    log, daemon_log = folder / "serve.log", folder / "daemon.log"
-    models = [f"{name}={folder / name}" for name in names]
-    words = [*CARPOOL, "serve", *models, "--port", "0", "--verbose", "--", *OPTIONS.split()]
-    async with contextlib.AsyncExitStack() as stack:
-        daemon = stack.enter_context(running([*CARPOOL, "daemon", "--pool", pool], daemon_log))
-        await wait_for("serving", daemon, daemon_log)
-        process = stack.enter_context(running(words, log, TMPDIR=str(folder)))
-        url = (await wait_for(r"carpool: serving .* at (\S+)/v1", process, log))[1]
-        clients = [Client(url, name, expected) for name in names]
-        direct = Client(next(folder.glob("carpool-serve-*/0.socket")), names[0], expected)
-        for client in [*clients, direct]:
-            await stack.enter_async_context(client.http)
-            await client.ask(16)
-        yield Served(clients, direct, process.pid, log)
 
 
 async def resident(stock: Stock, ours: Served, rounds: int) -> Figures:
@@ -337,14 +215,14 @@ async def measure(folder: Path, rounds: int) -> Figures:
         starts = [stock.start_seconds]
         await stock.client.ask(16)
         stock_memory = memory_outside_the_pool(stock.pid)
-        async with served(folder, "a", ROOM_FOR_AN_UPDATE, expected) as ours:
+        async with served(folder, "a", ROOM_FOR_AN_UPDATE, expected, SIZED) as ours:
             memory_for_one = memory_outside_the_pool(ours.pid)
             size = max(each.size for each in carpool.segments())
             async for figure in resident(stock, ours, rounds):
                 yield figure
             async for figure in update(stock, ours, folder, max(rounds // 3, 1)):
                 yield figure
-    async with served(folder, "ab", ROOM_FOR_ONE, expected) as ours:
+    async with served(folder, "ab", ROOM_FOR_ONE, expected, SIZED) as ours:
         added = memory_outside_the_pool(ours.pid) - memory_for_one
         rest = stock_memory - (size + CACHE) / MIB
         what = (
@@ -367,19 +245,5 @@ async def measure(folder: Path, rounds: int) -> Figures:
             yield figure
 
 
-async def main() -> int:
-    parser = argparse.ArgumentParser(prog="scripts/bench serving", description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9, help="of each comparison (default: 9)")
-    rounds = max(parser.parse_args().rounds, 1)
-    checkpoint = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-    os.environ.pop("VLLM_API_KEY", None)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the servers are ended
-    with tempfile.TemporaryDirectory(dir="/var/tmp") as path:
-        os.environ["CARPOOL_SOCKET"] = f"{path}/socket"
-        for name in "ab":  # two copies, which are two models to Carpool
-            shutil.copytree(checkpoint, Path(path, name))
-        return 0 if all([show(figure) async for figure in measure(Path(path), rounds)]) else 1
-
-
 if __name__ == "__main__":
-    sys.exit(asyncio.run(main()))
+    sys.exit(asyncio.run(main("serving", __doc__, measure)))
