@@ -3,6 +3,7 @@
 #include "card.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
@@ -22,12 +23,12 @@ static void path_of(char path[PATH_MAX], int card, uint64_t token) {
     card_path(path, PATH_MAX, name);
 }
 
-/* Closing the result unlocks. */
+/* Closing the result unlocks. It is NULL if a sweep has made the C library's allocation fail. */
 static DIR *lock_folder(void) {
     char path[PATH_MAX];
     card_path(path, sizeof path, "");
     DIR *folder = opendir(path);
-    if (!folder || flock(dirfd(folder), LOCK_EX))
+    if (folder ? flock(dirfd(folder), LOCK_EX) != 0 : errno != ENOMEM)
         abort();
     return folder;
 }
@@ -53,6 +54,8 @@ static uint64_t sweep(DIR *folder, int card) {
 
 verdict card_measure(int ordinal, size_t *available, size_t *total) {
     DIR *folder = lock_folder();
+    if (!folder)
+        return CARD_NO_MEMORY;
     *total = card_size();
     *available = card_size() - sweep(folder, card_at(ordinal));
     closedir(folder);
@@ -76,6 +79,8 @@ verdict card_create(int ordinal, uint64_t size, card_extent **extent) {
     if (label.card < 0 || !size || size % CARD_PAGE)
         return card_violation("an extent is whole pages of a visible card");
     DIR *folder = lock_folder();
+    if (!folder)
+        return CARD_NO_MEMORY;
     bool fits = size <= card_size() - sweep(folder, label.card);
     if (fits) {
         char path[PATH_MAX];
@@ -154,6 +159,8 @@ verdict card_import_token(uint64_t token, int32_t importer, card_extent **extent
         return card_violation("a process has one handle for a token");
     int fd = -1;
     DIR *folder = lock_folder();
+    if (!folder)
+        return CARD_NO_MEMORY;
     for (int card = 0; card < CARDS && fd < 0; card++) {
         char path[PATH_MAX];
         path_of(path, card, token);

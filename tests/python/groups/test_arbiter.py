@@ -57,6 +57,13 @@ def holder(spawn):
     return start
 
 
+@pytest.fixture
+def own():
+    """A turn of the default group would let it be put to sleep in every later test."""
+    with carpool.Group("test") as group:
+        yield group
+
+
 def pages(*children):
     return [child("kv.committed") // PAGE for child in children]
 
@@ -81,21 +88,21 @@ def test_a_larger_priority_takes_all_but_the_minimums_and_the_least_gives_first(
     assert low("fill()") == 3 and high("kv.wanted") == 0
 
 
-def test_holders_shrink_before_an_idle_group_sleeps(holder):
+def test_holders_shrink_before_an_idle_group_sleeps(own, holder):
     idle, cache = holder("idle", fixed=8, turns=True), holder("cache", minimum=4)
     idle("turn.__exit__()")
     cache("grow(24)")
-    with carpool.turn(30), carpool.alloc(20 * PAGE):
+    with own.turn(30), own.alloc(20 * PAGE):
         assert pages(cache) == [4] and not idle("weights.asleep")
-        with carpool.alloc(8 * PAGE):
+        with own.alloc(8 * PAGE):
             assert pages(cache) == [4] and idle("weights.asleep")
 
 
-def test_nobody_shrinks_for_room_that_a_sleep_must_make_anyway(holder):
+def test_nobody_shrinks_for_room_that_a_sleep_must_make_anyway(own, holder):
     idle, cache = holder("idle", fixed=20, turns=True), holder("cache")
     idle("grow(4); turn.__exit__()")
     cache("grow(8)")
-    with carpool.turn(30), carpool.alloc(16 * PAGE):
+    with own.turn(30), own.alloc(16 * PAGE):
         assert idle("weights.asleep") and pages(idle, cache) == [0, 8]
 
 
@@ -122,28 +129,28 @@ def test_growth_ends_no_equals_turn_but_a_minimum_does(holder):
 
 
 @pytest.mark.parametrize("how", ["stopped", "deaf"])
-def test_one_that_does_not_answer_is_named_and_delays_others_until_their_timeout(holder, how):
+def test_one_that_does_not_answer_is_named_and_delays_others_until_their_timeout(own, holder, how):
     silent = holder("silent", answers=how == "stopped")
     silent("fill()")
     if how == "stopped":
         silent.stop()
     kv, named = (
-        carpool.elastic(PAGES * PAGE),
+        own.elastic(PAGES * PAGE),
         rf'pid {silent.pid}, group "silent"\) does not answer',
     )
-    with carpool.turn(timeout=1.3), pytest.raises(TimeoutError, match=named):
+    with own.turn(timeout=1.3), pytest.raises(TimeoutError, match=named):
         kv.commit(0, PAGE)
     eventually(lambda: row_of(silent)["groups"][0]["wanted"] == 0)
     silent.kill()
     kv.commit(0, PAGES * PAGE)
 
 
-def test_others_make_the_room_that_a_silent_holder_does_not(holder):
+def test_others_make_the_room_that_a_silent_holder_does_not(own, holder):
     silent, idle = holder("silent", -1), holder("idle", fixed=8, turns=True)
     idle("turn.__exit__()")
     silent("fill()")
     silent.stop()
-    with carpool.turn(30), carpool.alloc(4 * PAGE):
+    with own.turn(30), own.alloc(4 * PAGE):
         assert idle("weights.asleep")
 
 
@@ -158,11 +165,11 @@ def test_a_commit_does_not_queue_behind_one_that_waits_for_its_turn(holder):
     assert waiter.finish() == 20 * PAGE
 
 
-def test_nobody_shrinks_for_one_that_must_wait_for_a_higher_prioritys_turn(holder):
+def test_nobody_shrinks_for_one_that_must_wait_for_a_higher_prioritys_turn(own, holder):
     urgent, cache = holder("urgent", 5, fixed=24, turns=True), holder("cache")
     cache("grow(8)")
-    with carpool.turn(0.5), pytest.raises(TimeoutError, match=r'"urgent"\) is in its turn'):
-        carpool.alloc(16 * PAGE)
+    with own.turn(0.5), pytest.raises(TimeoutError, match=r'"urgent"\) is in its turn'):
+        own.alloc(16 * PAGE)
     assert pages(cache, urgent) == [8, 0]
 
 
