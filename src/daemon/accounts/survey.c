@@ -128,9 +128,12 @@ int survey_look_again(survey *survey) {
     if (pid > 0) {
         if (survey->pid)
             fd_close(&survey->fd);
-        *survey =
-            (struct survey){pid,           ends[0],     false, {done[0], done[1]}, survey->findings,
-                            survey->count, clock_now(), 0};
+        survey->pid = pid;
+        survey->fd = ends[0];
+        survey->done = false;
+        memcpy(survey->done_pipe, done, sizeof done);
+        survey->began_at = clock_now();
+        survey->fresh_until = 0;
         forget_problems(survey);
         examine_loaded(survey);
         return 0;
