@@ -20,12 +20,9 @@ typedef struct job {
     char *scratch; /* on the host, of LARGE bytes */
 } job;
 
-/* Checks a word of each page, and leaves it dirty. A card's memory is checked by verify() alone. */
-static void touch(job *job, volatile uint64_t *words) {
-    for (uint64_t i = 0; device_on_host(job->device) && i < job->size / 8; i += 4 * KIB / 8) {
-        job->all_zero &= words[i] == 0;
-        words[i] = 1;
-    }
+/* A card's memory is checked by verify() alone. */
+static void touch(job *job, void *address) {
+    job->all_zero &= !device_on_host(job->device) || pages_touch(address, job->size);
 }
 
 static int by_carpool(void *context) {
@@ -75,13 +72,7 @@ static int by_calloc(void *context) {
 
 static int by_driver(void *context) {
     const job *job = context;
-    int status = 0;
-    for (unsigned i = 0; i < job->repeats && status == 0; i++) {
-        bare_memory memory;
-        status = bare_memory_open(&memory, job->device, job->size);
-        bare_memory_close(&memory);
-    }
-    return status;
+    return bare_memory_repeat(job->device, job->size, job->repeats);
 }
 
 /* Every byte must be zero, although the last user left none so. */

@@ -53,6 +53,26 @@ void bare_memory_close(bare_memory *memory) {
     memory->device = NULL;
 }
 
+int bare_memory_repeat(const device *device, uint64_t size, unsigned repeats) {
+    int status = 0;
+    for (unsigned i = 0; i < repeats && status == 0; i++) {
+        bare_memory memory;
+        status = bare_memory_open(&memory, device, size);
+        bare_memory_close(&memory);
+    }
+    return status;
+}
+
+bool pages_touch(void *address, uint64_t size) {
+    volatile uint64_t *words = address;
+    bool all_zero = true;
+    for (uint64_t i = 0; i < size / 8; i += 4 * KIB / 8) {
+        all_zero &= words[i] == 0;
+        words[i] = 1;
+    }
+    return all_zero;
+}
+
 int pattern_write(int fd, uint64_t size) {
     static uint64_t words[MIB / 8];
     int status = 0;

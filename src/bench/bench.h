@@ -69,6 +69,12 @@ typedef struct bare_memory {
 int bare_memory_open(bare_memory *memory, const device *device, uint64_t size);
 void bare_memory_close(bare_memory *memory);
 
+/* Opens and closes such memory, that many times. */
+int bare_memory_repeat(const device *device, uint64_t size, unsigned repeats);
+
+/* Gives whether a word of each host page was zero, and leaves it dirty. */
+bool pages_touch(void *address, uint64_t size);
+
 /* Lowers a size to half of what the device's pool and the host's have free, so that a small pool
  * gets a smaller trial. */
 int bench_fit(const device *device, uint64_t *size);

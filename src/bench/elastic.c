@@ -16,12 +16,9 @@ typedef struct job {
     bool all_zero;
 } job;
 
-/* Leaves the page dirty. A card's memory is checked by verify() alone. */
-static void touch(job *job, volatile uint64_t *words) {
-    for (uint64_t i = 0; device_on_host(job->device) && i < job->page_size / 8; i += 4 * KIB / 8) {
-        job->all_zero &= words[i] == 0;
-        words[i] = 1;
-    }
+/* A card's memory is checked by verify() alone. */
+static void touch(job *job, void *address) {
+    job->all_zero &= !device_on_host(job->device) || pages_touch(address, job->page_size);
 }
 
 static int by_carpool(void *context) {
@@ -32,7 +29,7 @@ static int by_carpool(void *context) {
         carpool_range page = {i % PAGES * job->page_size, job->page_size};
         status = carpool_elastic_commit(job->buffer, &page, 1, NULL);
         if (status == 0)
-            touch(job, (uint64_t *)(start + page.offset));
+            touch(job, start + page.offset);
         status = status ?: carpool_elastic_decommit(job->buffer, &page, 1, 1);
     }
     return status;
@@ -74,13 +71,7 @@ static int in_shared_pages(void *context) {
 
 static int by_driver(void *context) {
     const job *job = context;
-    int status = 0;
-    for (unsigned i = 0; i < job->repeats && status == 0; i++) {
-        bare_memory memory;
-        status = bare_memory_open(&memory, job->device, job->page_size);
-        bare_memory_close(&memory);
-    }
-    return status;
+    return bare_memory_repeat(job->device, job->page_size, job->repeats);
 }
 
 /* A page must come back as zeros, although it was left dirty. */
