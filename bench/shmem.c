@@ -9,10 +9,11 @@
 #define MIB (1L << 20)
 #define DOUBLES (128L * 1024)
 #define SLOTS 64
+#define CELLS 16384L
 #define SECONDS 0.1
 
 static long global_words[SLOTS], sync_words[2][SHMEM_REDUCE_SYNC_SIZE], agreed;
-static long *heap_words;
+static long *heap_words, *cells;
 static char *big_source, *big_dest;
 static double *sources, *sums, *work_area;
 static int me, size;
@@ -62,6 +63,48 @@ static void fetch_add(long *words, long count) {
         require(shmem_long_atomic_fetch_add(words, 1, 1) == i);
 }
 
+static long random_cell(long i) {
+    return (long)((unsigned long)i * 0x9e3779b97f4a7c15 >> 48) % CELLS;
+}
+
+/* PE 1 checks every cell, and leaves it 0. */
+static void scatter(long count, int adds) {
+    for (long i = 0; me == 0 && i < count; i++) {
+        if (adds)
+            shmem_long_atomic_add(cells + random_cell(i), i, 1);
+        else
+            shmem_long_p(cells + random_cell(i), random_cell(i), 1);
+    }
+    shmem_barrier_all();
+    for (long i = 0; me == 1 && i < count; i++) {
+        require(adds || cells[random_cell(i)] == random_cell(i));
+        cells[random_cell(i)] -= adds * i;
+    }
+    for (long i = 0; i < CELLS; i++) {
+        require(!adds || !cells[i]);
+        cells[i] = 0;
+    }
+}
+
+static void random_puts(long *words, long count) {
+    (void)words;
+    scatter(count, 0);
+}
+
+static void random_adds(long *words, long count) {
+    (void)words;
+    scatter(count, 1);
+}
+
+static void put_and_quiet(long *words, long count) {
+    for (long i = 0; me == 0 && i < count; i++) {
+        shmem_long_p(words, i, 1);
+        shmem_quiet();
+    }
+    shmem_barrier_all();
+    require(me == 0 || words[0] == count - 1);
+}
+
 static void big_put(long *words, long count) {
     (void)words;
     for (long i = 0; me == 0 && i < count; i++) {
@@ -108,9 +151,10 @@ static void big_sum(long *words, long count) {
 static const struct {
     const char *name;
     void (*run)(long *words, long count);
-} works[] = {{"latency", put_latency}, {"rate", put_rate},   {"get", get},
-             {"add", fetch_add},       {"big_put", big_put}, {"barrier", barrier},
-             {"sum", small_sum},       {"big_sum", big_sum}};
+} works[] = {{"latency", put_latency}, {"rate", put_rate},      {"get", get},
+             {"add", fetch_add},       {"big_put", big_put},    {"barrier", barrier},
+             {"sum", small_sum},       {"big_sum", big_sum},    {"puts", random_puts},
+             {"adds", random_adds},    {"quiet", put_and_quiet}};
 
 /* Doubles the count until the work takes long enough. */
 static double measure(void (*run)(long *, long), long *words) {
@@ -132,12 +176,13 @@ static double measure(void (*run)(long *, long), long *words) {
 
 static void prepare(void) {
     heap_words = shmem_malloc(sizeof global_words);
+    cells = shmem_calloc(CELLS, sizeof *cells);
     big_source = shmem_malloc(MIB);
     big_dest = shmem_malloc(MIB);
     sources = shmem_malloc(DOUBLES * sizeof *sources);
     sums = shmem_malloc(2 * DOUBLES * sizeof *sums);
     work_area = shmem_malloc(2 * DOUBLES * sizeof *work_area);
-    require(heap_words && big_source && big_dest && sources && sums && work_area);
+    require(heap_words && cells && big_source && big_dest && sources && sums && work_area);
     for (long i = 0; i < MIB; i++)
         big_source[i] = (char)(i % 251);
     for (long i = 0; i < DOUBLES; i++)

@@ -3,6 +3,9 @@
 #pragma once
 
 #include <carpool.h>
+#include <stdatomic.h>
+#include <sys/queue.h>
+#include <sys/uio.h>
 
 #define ERROR_CAPACITY 1024
 
@@ -152,3 +155,34 @@ void carpool_private_request_watch(carpool_request *request, request_watcher *wa
 
 /* Unlike carpool_request_done(), it never takes a lock. */
 bool carpool_private_request_has_ended(const carpool_request *request);
+
+/* A bundle is a frame of small accesses, which are applied in the order sent. It is not a request:
+ * it has no deadline, and needs neither memory nor a reply. See protocol/peer_protocol.h. */
+
+/* The grant by which entries name a remote; or 0 if bundles cannot reach it. */
+uint64_t carpool_private_remote_grant(const carpool_remote *remote);
+
+/* Says that a bundle, and all before it, has been applied. The caller sets the first two fields,
+ * and keeps it until it has come. */
+typedef struct receipt {
+    void *fetched;
+    size_t size;
+    const char *failure;   /* why the link has ended instead, or NULL */
+    _Atomic bool has_come; /* released after the rest */
+    STAILQ_ENTRY(receipt) link;
+} receipt;
+
+/* The bytes are free when these return. While too much is waiting for the socket, they do nothing
+ * and give -EAGAIN. `wanted` may be NULL. The second is a put of up to FRAME_DATA_LIMIT that is
+ * sent from where it is, in order with the bundles. */
+int carpool_private_bundle_send(carpool_peer *peer, struct iovec entries, receipt *wanted);
+int carpool_private_bundle_put(carpool_peer *peer, uint64_t grant, uint64_t offset,
+                               struct iovec bytes);
+
+/* One round of a wait for something that peers do: the caller reads the sockets, in the place of
+ * the engine's thread. If nothing has come, it sleeps until something does, for at most `patience`
+ * nanoseconds. Gives whether anything came. */
+bool carpool_private_engine_drive(carpool_engine *engine, int64_t patience);
+
+/* Gives the sockets back to the engine's thread now. Otherwise that takes about a millisecond. */
+void carpool_private_engine_hand_back(carpool_engine *engine);

@@ -55,6 +55,11 @@ typedef struct hub_message {
     char body[HUB_BODY_SIZE];
 } hub_message;
 
+enum card_flags {
+    CARD_IS_LATER = 1 << 0, /* than the first release */
+    CARD_ENCRYPTS = 1 << 1, /* it asks for that, so every PE does */
+};
+
 /* The first offer. The second, made if the job has several machines, is an engine's address. */
 typedef struct pe_card {
     uint64_t machine; /* the same for PEs that can map each other */
@@ -63,7 +68,8 @@ typedef struct pe_card {
     uint64_t heap;    /* the capacity that it asks for; 0 for the default */
     uint64_t memory;  /* of its machine */
     uint64_t largest; /* heap that its limits allow */
-    uint64_t unused[2];
+    uint64_t flags;
+    uint64_t unused;
 } pe_card;
 
 _Static_assert(sizeof(job_id) == 256 && sizeof(hub_message) == 88 &&

@@ -29,6 +29,8 @@
 #define LARGE_ACCESS_LIMIT ((uint64_t)1 << 20)
 #define MAX_LARGE_ACCESSES 64 /* accesses on one data connection that await their replies */
 #define IPC_HANDLE_SIZE 64
+/* What a bundle may fetch. Its last entry may get up to FRAME_DATA_LIMIT more. */
+#define RECEIPT_LIMIT 4096
 #define WINDOW_SLOTS 8
 #define WINDOW_SLOT_SIZE ((uint64_t)1 << 20)
 
@@ -74,6 +76,10 @@ typedef enum frame_kind {
     FRAME_WINDOW_DONE, /* status, value (the slot) */
     FRAME_CHECK_PAGES, /* grant (with OFFER_ELASTIC), count; frame_ranges -> FRAME_REPLY, with
                           EFAULT unless they are all committed */
+    FRAME_BUNDLE,      /* with HELLO_BUNDLES: value (1 if it wants a receipt); bundle_entries */
+    FRAME_LARGE_PUT,   /* the same as a bundle of one put: grant, value (an offset); the bytes */
+    FRAME_RECEIPT, /* the bytes that a bundle fetched. With a status it refuses one, whether or not
+                      that wanted a receipt, and the link ends. */
     FRAME_KINDS,
 } frame_kind;
 
@@ -101,11 +107,30 @@ typedef struct frame_atomic {
     uint8_t unused[5];
 } frame_atomic;
 
+typedef enum entry_kind {
+    ENTRY_PUT = 1, /* `length` bytes follow */
+    ENTRY_GET,
+    ENTRY_UPDATE, /* an atomic. Its value follows, and for a compare-and-swap what it expects, each
+                     in 8 bytes. */
+    ENTRY_FETCH,  /* the same, and the receipt has the old word */
+} entry_kind;
+
+/* One access of a bundle, through a grant that has never been fenced. It need not be aligned. */
+typedef struct bundle_entry {
+    uint64_t grant;
+    uint64_t offset;
+    uint32_t length;
+    uint8_t kind;
+    uint8_t operation; /* a carpool_operation */
+    uint16_t unused;
+} bundle_entry;
+
 enum hello_flags {
     HELLO_DATA_CONNECTION = 1 << 0, /* of the link whose handshake had the transcript `link` */
     HELLO_RDMA = 1 << 1,
     HELLO_WANTS_UCX = 1 << 2,
     HELLO_REFUSES_UCX = 1 << 3,
+    HELLO_BUNDLES = 1 << 4,
 };
 
 typedef struct peer_hello {
@@ -152,5 +177,5 @@ typedef struct grant_offer {
 
 _Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && sizeof(frame_header) == 32 &&
                    sizeof(peer_hello) == 368 && sizeof(grant_offer) == 184 &&
-                   sizeof(frame_atomic) == 32,
+                   sizeof(frame_atomic) == 32 && sizeof(bundle_entry) == 24,
                "the wire layout");

@@ -72,7 +72,7 @@ outbox *context_outbox(const char *call, shmem_ctx_t ctx) {
     outbox *box = existing_outbox(context);
     if (box)
         return box;
-    outbox *fresh = outbox_create(call);
+    outbox *fresh = outbox_create(call, context == &internal_context);
     if (atomic_compare_exchange_strong_explicit(&context->outbox, &box, fresh, memory_order_acq_rel,
                                                 memory_order_acquire))
         return fresh;

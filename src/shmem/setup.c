@@ -33,7 +33,9 @@ static int describe_self(pe_card *card) {
     typed_text_copy(forced, sizeof forced, setting_get(SETTING_TRANSPORT) ?: "mapped");
     bool apart = strcasecmp(forced, "mapped") != 0;
     uint64_t place[] = {network.st_ino, geteuid(), apart ? (uint64_t)job.me + 1 : 0};
-    *card = (pe_card){.kernel = hash_bytes(0, boot, strlen(boot)), .program = globals_signature()};
+    *card = (pe_card){.kernel = hash_bytes(0, boot, strlen(boot)),
+                      .program = globals_signature(),
+                      .flags = CARD_IS_LATER};
     card->machine = hash_bytes(card->kernel, place, sizeof place);
     host_measure(&card->memory, &(uint64_t){0});
     card->largest = heap_largest_capacity();
@@ -70,6 +72,7 @@ static uint64_t read_cards(const pe_card *cards) {
         world.pes[pe] = (pe_facts){machine->first, machine->count - 1,
                                    cards[pe].program == cards[job.me].program};
         world.networked |= machine->first != 0;
+        world.has_first_release |= !(cards[pe].flags & CARD_IS_LATER);
         asked = MAX(asked, cards[pe].heap);
         fair = MIN(MIN(fair, cards[pe].largest), cards[pe].memory / (uint64_t)kernel->count);
     }

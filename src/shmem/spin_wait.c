@@ -4,7 +4,8 @@
  * - They take microseconds: other PEs share it, so it yields at once.
  * - They take a time slice: a busy thread shares it, which only a sleeper can get ahead of.
  *
- * A long wait sleeps, for a small part of what it has waited. */
+ * A long wait sleeps, for a small part of what it has waited. In a job with a network, each round
+ * reads the sockets, and a sleep ends when one of them has something. */
 #include "shmem/job/job.h"
 #include "shmem/network/network.h"
 
@@ -16,6 +17,8 @@
 #define SLICE (700 * MICROSECOND)
 #define CALM_YIELDS 8
 #define WAKEFUL (2 * MILLISECOND)
+#define WAKEFUL_FOR_NETWORK (10 * MILLISECOND)
+#define DRIVES_PER_YIELD 32
 #define LONGEST_SLEEP MILLISECOND
 #define TESTS_PER_YIELD 16
 
@@ -25,32 +28,59 @@ static _Thread_local __attribute__((tls_model("initial-exec"))) struct {
     instant sleeps_until;
 } own;
 
-void spin_wait_step(spin_wait *wait) {
-    if (wait->rounds++ == 0 && world.networked)
-        outboxes_flush();
-    if (!own.crowded && !world.networked && wait->rounds % SPINS) {
-        relax();
-        return;
-    }
-    instant now = clock_now();
-    wait->since = wait->since ? wait->since : now;
-    wait->waited = now - wait->since;
-    if (wait->waited > WAKEFUL || now < own.sleeps_until) {
-        job_exit_if_ending();
-        nanosleep(&(struct timespec){.tv_nsec = MIN(wait->waited / 64 + 1, LONGEST_SLEEP)}, NULL);
-        wait->rounds = SPINS - 1;
-        return;
-    }
+static void yield(instant now) {
     sched_yield();
     instant took = clock_now() - now;
     own.crowded = took > SWITCH ? CALM_YIELDS : own.crowded - (own.crowded > 0);
     own.sleeps_until = took > SLICE ? now + MIN(8 * took, 50 * MILLISECOND) : 0;
 }
 
-void spin_after_test(void) {
-    if (++own.failed_tests % TESTS_PER_YIELD)
-        return;
-    if (world.networked)
+/* Gives how long to sleep, or 0. */
+static instant take_stock(spin_wait *wait, instant now, instant wakeful) {
+    wait->since = wait->since ? wait->since : now;
+    wait->waited = now - wait->since;
+    if (now - MAX(wait->since, wait->heard_at) <= wakeful && now >= own.sleeps_until)
+        return 0;
+    job_exit_if_ending();
+    return MIN(wait->waited / 64 + 1, LONGEST_SLEEP);
+}
+
+static void drive(spin_wait *wait) {
+    bool is_first = wait->rounds++ == 0;
+    if (is_first)
         outboxes_flush();
-    sched_yield();
+    instant now = clock_now(), sleep = take_stock(wait, now, WAKEFUL_FOR_NETWORK);
+    if (!sleep && !is_first && (own.crowded || wait->rounds % DRIVES_PER_YIELD == 0))
+        yield(now);
+    if (carpool_private_engine_drive(network_engine, sleep))
+        wait->heard_at = now;
+}
+
+void spin_wait_step(spin_wait *wait) {
+    if (world.networked) {
+        drive(wait);
+        return;
+    }
+    if (++wait->rounds % SPINS && !own.crowded) {
+        relax();
+        return;
+    }
+    instant now = clock_now(), sleep = take_stock(wait, now, WAKEFUL);
+    if (sleep) {
+        nanosleep(&(struct timespec){.tv_nsec = sleep}, NULL);
+        wait->rounds = SPINS - 1;
+    } else {
+        yield(now);
+    }
+}
+
+void spin_after_test(void) {
+    bool yields = ++own.failed_tests % TESTS_PER_YIELD == 0;
+    if (world.networked) {
+        if (yields)
+            outboxes_flush();
+        carpool_private_engine_drive(network_engine, 0);
+    }
+    if (yields)
+        sched_yield();
 }

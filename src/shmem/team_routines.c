@@ -50,6 +50,7 @@ void teams_open(void) {
 
 void teams_close(void) {
     contexts_close(NULL);
+    doubling_forget();
     for (int slot = 0; slot < MAX_TEAMS; slot++)
         if (team_at(slot))
             destroy(team_at(slot));

@@ -54,6 +54,8 @@ static void check(const condition *it) {
     size_t size = bytes_of(it->count, it->width);
     if (size && !locate_quickly(it->ivars, size, world.me) && !card_has(it->ivars, size))
         locate(it->call, it->ivars, size, world.me);
+    if (it->waits && world.networked) /* even if this wait is over already, the others' are not */
+        outboxes_flush();
 }
 
 /* Gives whether to look again. */
@@ -110,7 +112,8 @@ static size_t some(const condition *it, size_t *indices) {
 }
 
 ROUTINE(uint64_t, shmem_signal_wait_until, (uint64_t * sig_addr, int cmp, uint64_t cmp_value)) {
-    condition it = {"shmem_signal_wait_until", sig_addr, 1, .cmp = cmp, .width = sizeof *sig_addr};
+    condition it = {"shmem_signal_wait_until", sig_addr,     1, .cmp = cmp,
+                    .width = sizeof *sig_addr, .waits = true};
     check(&it);
     for (spin_wait wait = {0};; spin_wait_step(&wait)) {
         uint64_t value = key_of(&it, sig_addr);

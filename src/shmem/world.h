@@ -36,8 +36,9 @@ extern struct world {
     _Atomic uint64_t heap_used; /* the end of what is allocated; relaxed, behind a barrier */
     char *globals;
     uint64_t globals_size;
-    window *windows; /* by PE */
-    bool networked;  /* some PE is not a neighbour */
+    window *windows;        /* by PE */
+    bool networked;         /* some PE is not a neighbour */
+    bool has_first_release; /* some PE runs that, so reductions take its steps */
 
     uint64_t heap_span;
     char *controls; /* those of all neighbours, by place */
@@ -101,6 +102,7 @@ typedef struct spin_wait {
     unsigned rounds;
     unsigned looks; /* that the waiter has taken at why it takes so long */
     instant since, waited;
+    instant heard_at; /* when the network last brought something */
 } spin_wait;
 
 void spin_wait_step(spin_wait *wait);

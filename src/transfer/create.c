@@ -85,6 +85,7 @@ int carpool_private_engine_create(const carpool_engine_options *given, const uin
                                .references = 1,
                                .poller = {.epoll_fd = -1, .wake_fd = -1},
                                .event_fd = -1,
+                               .mute_fd = -1,
                                .services = services,
                                .listeners = {-1, -1},
                                .accepted = {.total = 1 << 17, .little = 16},

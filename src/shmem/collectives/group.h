@@ -20,9 +20,10 @@ typedef struct steps {
 
 /* This is a pSync, or a team's part of the control area. */
 typedef struct sync_area {
-    long local[8]; /* by round */
+    long local[7]; /* by round */
+    long slices;   /* that other leaders have reduced */
     steps leaders, tails;
-    long mail[STEPS][MAIL_WORDS]; /* by step; or by sender, if there is one machine */
+    long mail[STEPS][MAIL_WORDS]; /* by step, or by sender; see also doubling.c */
     long scratch[SCRATCH_WORDS];
     struct standstill { /* of a team whose PE has waited long, for the others to compare */
         uint64_t begun;
@@ -90,6 +91,11 @@ void group_reduce(const group *group, void *dest, const void *source, size_t cou
                   operation operation);
 void group_scan(const group *group, void *dest, const void *source, size_t count, operation sum,
                 bool inclusive);
+
+/* For the leaders, in place, on up to doubling_limit() bytes. The last is for a job's end. */
+void reduce_by_doubling(const group *group, char *dest, size_t size, operation operation);
+size_t doubling_limit(const circle *leaders);
+void doubling_forget(void);
 
 /* A PE's part of an array that the machine works on together, in bytes. */
 void slice_of(const circle *circle, size_t size, size_t *start, size_t *end);

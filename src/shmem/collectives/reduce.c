@@ -81,11 +81,11 @@ static void reduce_by_mail(const group *group, void *dest, const void *source, s
     memcpy(dest, sum, size);
 }
 
-/* Up a binomial tree and down again. What is small goes up in the mail, with its signal. */
+/* Up a binomial tree and down again. The first release sends what is small up in the mail. */
 static void reduce_by_tree(const group *group, char *dest, size_t size, operation operation) {
     const circle *leaders = &group->layout->leaders;
     sync_area *area = group->area;
-    bool mailed = size <= sizeof area->mail[0];
+    bool mailed = world.has_first_release && size <= sizeof area->mail[0];
     char *theirs = require_memory(group->call, size, 1);
     int step = 0;
     for (; 1 << step < leaders->size && !(leaders->me >> step & 1); step++) {
@@ -113,27 +113,71 @@ static void reduce_by_tree(const group *group, char *dest, size_t size, operatio
                        circle_pe(leaders, 1 << step));
 }
 
-/* Each leader then moves twice the array, however many there are. */
-static void reduce_by_slices(const group *group, char *dest, size_t size, operation operation) {
+/* Of this leader's slice. `theirs` has room for as much from each other leader. The next one's
+ * lands in `dest`, if that is free. A short block is passed on piece by piece, while it is in the
+ * cache. */
+static void reduce_block(const group *group, char *dest, const char *source, size_t size,
+                         operation operation, char *theirs) {
     const circle *leaders = &group->layout->leaders;
-    size_t start = 0, end = 0;
-    slice_of(leaders, size, &start, &end);
-    char *theirs = require_memory(group->call, MIN(end - start, NETWORK_BLOCK), 1);
-    sync_leaders(group);
-    for (size_t at = start; at < end; at += NETWORK_BLOCK) {
-        size_t length = MIN(NETWORK_BLOCK, end - at);
-        for (int far = 1; far < leaders->size; far++) {
-            get_bytes(group->call, &internal_context, theirs, dest + at, length,
-                      circle_pe(leaders, far), true);
-            operation.apply(dest + at, dest + at, theirs, length / operation.width);
-        }
+    char *next = dest == source ? theirs : dest;
+    for (int far = 1; far < leaders->size; far++)
+        get_bytes(group->call, &internal_context,
+                  far == 1 ? next : theirs + (size_t)(far - 1) * size, source, size,
+                  circle_pe(leaders, far), false);
+    context_quiet(group->call, &internal_context);
+    size_t piece = size <= LARGEST_BUNDLED ? BUNDLE_PIECE : size;
+    for (size_t at = 0; at < size; at += piece) {
+        size_t length = MIN(piece, size - at), count = length / operation.width;
+        operation.apply(dest + at, source + at, next + at, count);
+        for (int far = 2; far < leaders->size; far++)
+            operation.apply(dest + at, dest + at, theirs + (size_t)(far - 1) * size + at, count);
         for (int far = 1; far < leaders->size; far++)
             put_bytes(group->call, &internal_context, dest + at, dest + at, length,
                       circle_pe(leaders, far), false);
     }
-    free(theirs);
-    context_quiet(group->call, &internal_context);
+}
+
+/* Each leader then moves twice the array, however many there are. Another's signal says that its
+ * slice is here, and that it has done with this one's source. */
+static void reduce_by_slices(const group *group, char *dest, const char *source, size_t size,
+                             operation operation) {
+    const circle *leaders = &group->layout->leaders;
+    size_t start = 0, end = 0, others = (size_t)leaders->size - 1;
+    slice_of(leaders, size, &start, &end);
+    size_t block = MIN(round_up(NETWORK_BLOCK / others, 64), end - start);
+    char *theirs = malloc(MAX(block * others, 1));
+    if (!theirs)
+        die(group->call, "the process is out of memory");
     sync_leaders(group);
+    for (size_t at = start; at < end; at += block)
+        reduce_block(group, dest + at, source + at, MIN(block, end - at), operation, theirs);
+    free(theirs);
+    if (world.has_first_release) {
+        context_quiet(group->call, &internal_context);
+        sync_leaders(group);
+        return;
+    }
+    context_fence(group->call, &internal_context);
+    for (int far = 1; far < leaders->size; far++)
+        group_signal(group, &group->area->slices, circle_pe(leaders, far));
+    group_await(group, &group->area->slices, leaders->size - 1);
+}
+
+static void reduce_among_machines(const group *group, char *dest, const char *source, size_t size,
+                                  operation operation) {
+    const circle *leaders = &group->layout->leaders;
+    bool is_large = size / (size_t)leaders->size >= LARGE;
+    if (!is_large || leaders->size < group->layout->all.size || world.has_first_release) {
+        reduce_machine(group, dest, source, size, operation, 1);
+        source = dest;
+    }
+    if (leaders->me >= 0 && is_large)
+        reduce_by_slices(group, dest, source, size, operation);
+    else if (leaders->me >= 0 && size <= doubling_limit(leaders) && !world.has_first_release)
+        reduce_by_doubling(group, dest, size, operation);
+    else if (leaders->me >= 0)
+        reduce_by_tree(group, dest, size, operation);
+    spread_on_machine(group, dest, size);
 }
 
 void group_reduce(const group *group, void *dest, const void *source, size_t count,
@@ -144,19 +188,12 @@ void group_reduce(const group *group, void *dest, const void *source, size_t cou
         return;
     locate(group->call, dest, size, world.me);
     locate_source(group->call, source, size, world.me);
-    if (layout->leaders.size == 1) {
-        if (size <= MAIL_BYTES && layout->all.size <= LOCAL_RADIX)
-            reduce_by_mail(group, dest, source, size, operation);
-        else
-            reduce_machine(group, dest, source, size, operation, layout->machine.size);
-        return;
-    }
-    reduce_machine(group, dest, source, size, operation, 1);
-    if (layout->leaders.me >= 0 && size / (size_t)layout->leaders.size >= LARGE)
-        reduce_by_slices(group, dest, size, operation);
-    else if (layout->leaders.me >= 0)
-        reduce_by_tree(group, dest, size, operation);
-    spread_on_machine(group, dest, size);
+    if (layout->leaders.size > 1)
+        reduce_among_machines(group, dest, source, size, operation);
+    else if (size <= MAIL_BYTES && layout->all.size <= LOCAL_RADIX)
+        reduce_by_mail(group, dest, source, size, operation);
+    else
+        reduce_machine(group, dest, source, size, operation, layout->machine.size);
 }
 
 static void reduce_words(const group *group, uint64_t *words, size_t count,

@@ -109,7 +109,8 @@ route route_to(const char *call, const void *address, size_t size, int pe) {
     carpool_remote *remote = atomic_load_explicit(&zone->remotes[pe], memory_order_acquire);
     remote = remote ? remote : open_remote(call, zone, pe);
     bool by_tcp = strcmp(carpool_remote_transport(remote), "tcp") == 0;
-    return (route){peers[pe], remote, zone->address, by_tcp && zone != &card_zone};
+    return (route){peers[pe], remote, zone->address, by_tcp && zone != &card_zone,
+                   carpool_private_remote_grant(remote)};
 }
 
 carpool_region *region_over(const char *call, const char *address, size_t size, bool read_only,

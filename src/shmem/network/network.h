@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/word.h"
+#include "protocol/peer_protocol.h"
 #include "shmem/memory/memory.h"
 
 /* NULL in a job without a network. */
@@ -27,6 +28,7 @@ typedef struct route {
     carpool_remote *remote;
     const char *base; /* our address of the remote's first byte */
     bool in_order;    /* see ORDERED_BYTES */
+    uint64_t grant;   /* if not 0, bundles reach it */
 } route;
 
 route route_to(const char *call, const void *address, size_t size, int pe);
@@ -57,11 +59,16 @@ static inline char *extent_of(char *first, size_t block, size_t count, ptrdiff_t
     return as_pointer((uintptr_t)first - (stride < 0 ? reach : 0));
 }
 
+/* The largest block that may go the way of bundles, and the pieces in which it does. */
+#define LARGEST_BUNDLED MIB
+#define BUNDLE_PIECE FRAME_DATA_LIMIT
+
 /* A context's operations in flight. Any thread may use one. With `wait`, a call returns once its
  * local memory is done with. */
 typedef struct outbox outbox;
 
-outbox *outbox_create(const char *call);
+/* In the library's own, each operation leaves at once, and is soon waited for. */
+outbox *outbox_create(const char *call, bool is_internal);
 void outbox_destroy(outbox *box);
 
 /* `signal` may be NULL, and is for a put of one block. */
@@ -77,8 +84,8 @@ void outbox_fence(outbox *box);
 /* For every PE, if that is -1. */
 void outbox_quiet(outbox *box, int pe);
 
-/* Whether small puts are to wait for more even when none is in flight. */
+/* Whether small puts and atomics are to wait for more, even if they come slowly. */
 void outbox_set_batching(outbox *box, bool batching);
 
-/* Sends the puts that wait for more, without blocking. */
+/* Sends the operations that wait for more, without blocking. */
 void outboxes_flush(void);

@@ -17,6 +17,10 @@
 /* How long a thread goes on polling after the last thing that it found. */
 #define POLL_TIME (100 * MICROSECOND)
 
+/* For what a link has just received, and what a frame has in memory ahead of its header. */
+#define INBOX_SIZE (128 * KIB)
+#define FRAME_HEAD_ROOM 128
+
 typedef TAILQ_HEAD(request_queue, carpool_request) request_queue;
 
 typedef struct task {
@@ -42,7 +46,7 @@ typedef struct poller {
 
 /* What an event of the engine's own epoll set points to. */
 typedef struct watch {
-    carpool_peer *peer; /* NULL: a listener */
+    carpool_peer *peer; /* NULL: a listener, or the timer of muted links */
 } watch;
 
 /* It gives the time of its next run, or NEVER. */
@@ -101,11 +105,20 @@ struct carpool_engine {
     LIST_HEAD(, carpool_peer) peers; /* those with a socket, newest first */
     unsigned handshakes;             /* links that are not yet open */
     carpool_peer *served;            /* the link that the progress thread polls */
-    unsigned muted;                  /* see engine_progress() */
-    budget accepted;                 /* links that peers have opened */
-    budget buffers;                  /* bytes, beyond what each link may have for itself */
-    timer handshake_timer, heartbeat_timer, hang_up_timer, mute_timer;
-    char inbox[64 * KIB]; /* what a link has just received */
+    LIST_HEAD(, carpool_peer) muted; /* see muting.h */
+    unsigned muted_count;
+    int mute_fd; /* a timer that pollers can put off without waking the progress thread */
+    watch mute_watch;
+    instant mute_review_at; /* or 0 */
+    struct {                /* see driving.c */
+        instant last;       /* when a waiter last took a round */
+        unsigned rounds;
+        bool is_in_round;
+    } driving;
+    budget accepted; /* links that peers have opened */
+    budget buffers;  /* bytes, beyond what each link may have for itself */
+    timer handshake_timer, heartbeat_timer, hang_up_timer;
+    max_align_t inbox[(FRAME_HEAD_ROOM + INBOX_SIZE) / sizeof(max_align_t)]; /* see link/input.c */
 
     /* region/ and request/ */
     LIST_HEAD(, carpool_region) regions;
@@ -118,6 +131,9 @@ struct carpool_engine {
 };
 
 void engine_lock(carpool_engine *engine);
+
+/* For a thread that polls. False if another has the lock, or waits for it. */
+bool engine_lock_if_unwanted(carpool_engine *engine);
 
 /* Frees the engine if nothing refers to it any more. Leaves the thread's error message alone. */
 void engine_unlock(carpool_engine *engine);

@@ -21,6 +21,11 @@ void engine_lock(carpool_engine *engine) {
     atomic_fetch_sub_explicit(&engine->contenders, 1, memory_order_relaxed);
 }
 
+bool engine_lock_if_unwanted(carpool_engine *engine) {
+    return !atomic_load_explicit(&engine->contenders, memory_order_relaxed) &&
+           pthread_mutex_trylock(&engine->lock) == 0;
+}
+
 void engine_step_out(carpool_engine *engine) {
     pthread_mutex_unlock(&engine->lock);
 }

@@ -15,6 +15,10 @@ struct transport;
 /* It gives false for a frame that breaks the protocol. */
 typedef bool frame_handler(carpool_peer *peer, struct frame *frame);
 
+/* For a kind of frame whose body is received straight into its place: gives that, before each part
+ * of it. NULL ends the link. The handler then gets the frame without a body. */
+typedef char *frame_placer(carpool_peer *peer, const frame_header *header);
+
 typedef enum state_owner {
     OF_ENGINE,
     OF_LINK,
@@ -30,6 +34,7 @@ typedef struct service {
      */
     size_t sizes[STATE_OWNERS], offsets[STATE_OWNERS];
     frame_handler *handlers[FRAME_KINDS];
+    frame_placer *placers[FRAME_KINDS];
 
     void (*start)(carpool_engine *engine);
     /* The engine has closed, and its links have ended. The service's threads must return. */
@@ -58,6 +63,7 @@ typedef struct service_set {
     const struct transport *const *transports; /* fastest first */
     const struct transport *fallback;          /* the last, which serves any link */
     frame_handler *handlers[FRAME_KINDS];
+    frame_placer *placers[FRAME_KINDS];
     size_t sizes[STATE_OWNERS];
 } service_set;
 

@@ -7,8 +7,6 @@
 #include <stdlib.h>
 #include <sys/epoll.h>
 
-#define LAST_READS 1024 /* enough for a full socket; a flood must not keep the lock */
-
 void link_drop_reference(carpool_peer *peer) {
     if (--peer->references)
         return;
@@ -152,7 +150,8 @@ connection link_surrender(carpool_peer *peer) {
     peer->engine->handshakes--;
     peer->stage = LINK_ENDED;
     peer->end_reason = "it has become a data connection";
-    link_discard_frames(peer);
+    link_discard_output(peer);
+    link_discard_input(peer);
     unlist(peer);
     return given;
 }
@@ -187,7 +186,11 @@ void link_set_muted(carpool_peer *peer, bool muted) {
     if (peer->muted == muted)
         return;
     peer->muted = muted;
-    peer->engine->muted += muted ? 1 : -1;
+    peer->engine->muted_count += muted ? 1 : -1;
+    if (muted)
+        LIST_INSERT_HEAD(&peer->engine->muted, peer, muted_link);
+    else
+        LIST_REMOVE(peer, muted_link);
     link_watch(peer);
 }
 
@@ -197,9 +200,8 @@ void link_unmute(carpool_peer *peer) {
 }
 
 void links_unmute(carpool_engine *engine) {
-    for (carpool_peer *each = LIST_FIRST(&engine->peers); each && engine->muted;
-         each = LIST_NEXT(each, link))
-        link_unmute(each);
+    while (!LIST_EMPTY(&engine->muted))
+        link_unmute(LIST_FIRST(&engine->muted));
 }
 
 static void release(carpool_peer *peer, bool gone) {
@@ -244,13 +246,9 @@ void link_end(carpool_peer *peer, const char *reason) {
     if (peer->engine->served == peer)
         peer->engine->served = NULL;
     CALL_EACH(peer->engine->services->all, end_link, peer);
-    link_discard_frames(peer);
+    link_discard_output(peer);
+    link_discard_input(peer);
     wind_up(peer);
-}
-
-void link_read_all(carpool_peer *peer) {
-    for (int reads = 0; reads < LAST_READS && !peer->end_reason && link_receive(peer); reads++)
-        continue;
 }
 
 void link_give_up(carpool_peer *peer, const char *reason) {

@@ -62,14 +62,17 @@ struct carpool_peer {
     bool paused;  /* it is not read until the program takes its notifications */
     bool hung_up; /* while paused, so that the rest must be read */
 
-    struct { /* frames.c */
+    struct { /* output.c */
         STAILQ_HEAD(, frame) output;
         size_t buffered; /* see link_charge() */
         bool send_failed, paced_queued;
+    };
+    struct {                 /* input.c */
         frame_header header; /* that is coming in */
         size_t header_done;
         fd_list header_fds;
         frame *input;
+        size_t unplaced; /* bytes of its body, if it has a frame_placer */
     };
     struct { /* watchdog.c */
         uint64_t arrivals_seen;
@@ -77,16 +80,22 @@ struct carpool_peer {
         bool watched;
         instant ends_at; /* if not 0 */
     };
-    struct { /* progress.c */
+    struct { /* muting.c */
         bool muted, asked;
+        LIST_ENTRY(carpool_peer) muted_link;
         unsigned polled_run;
-        instant polled_at, asked_at;
+        instant polled_at, asked_at, heard_at;
+        instant debt, neglect, neglect_ended_at;
     };
 
     max_align_t state[]; /* see STATE_OF() */
 };
 
 extern service link_service, watchdog_service;
+
+/* One round of a link moves about this much, so that others get the lock and the thread. */
+#define ROUND_BYTES FRAME_DATA_LIMIT
+#define CALL_OVERHEAD (4 * KIB) /* what a system call counts as */
 
 /* A reason for a link to end. */
 #define OUT_OF_MEMORY "this process is out of memory"
@@ -131,24 +140,31 @@ void link_set_paused(carpool_peer *peer, bool paused);
 /* For a paused link whose peer has hung up or died, which would otherwise go unnoticed. */
 void link_take_the_rest(carpool_peer *peer);
 
-/* See engine_progress(). Whoever is going to sleep until a link brings something unmutes it. */
+/* See muting.h. Whoever is going to sleep until a link brings something unmutes it. */
 void link_set_muted(carpool_peer *peer, bool muted);
 void link_unmute(carpool_peer *peer);
 void links_unmute(carpool_engine *engine);
 
-/* frames.c. Queues a frame whose body the caller fills in before unlocking. NULL if the link is
+/* output.c. Queues a frame whose body the caller fills in before unlocking. NULL if the link is
  * ending. */
 frame *link_queue(carpool_peer *peer, frame_header header);
 frame *link_send(carpool_peer *peer, frame_header header, const void *body);
+
+/* The same for a body in one or two parts. If nothing is queued, it goes straight to the socket.
+ * It sets the header's size, and gives false if the link is ending. */
+bool link_send_now(carpool_peer *peer, frame_header header, const struct iovec *body, size_t count);
 
 /* Replaces the deferred frames with their replies: all, or the one that is to go next. */
 __attribute__((cold, noinline)) void link_answer_deferred(carpool_peer *peer, bool all);
 
 void link_flush(carpool_peer *peer);
-/* Gives whether anything came. */
+void link_discard_output(carpool_peer *peer);
+void frame_free(frame *frame);
+
+/* input.c. The first gives whether anything came. */
 bool link_receive(carpool_peer *peer);
 void link_read_all(carpool_peer *peer);
-void link_discard_frames(carpool_peer *peer);
+void link_discard_input(carpool_peer *peer);
 
 /* watchdog.c. The heartbeats last for as long as the link is waited for. */
 void link_start_heartbeats(carpool_peer *peer);

@@ -1,6 +1,7 @@
 #include "transfer/link/progress.h"
 
 #include "base/error.h"
+#include "transfer/link/muting.h"
 
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
@@ -13,9 +14,6 @@
 #define ACCEPT_PAUSE (10 * MILLISECOND)
 #define POLLS_PER_CLOCK 8
 #define POLLS_PER_ROUND 32
-#define MUTE_RUN 4 /* polls that found something, each within MUTE_TIME of the last */
-#define MUTE_TIME MILLISECOND
-#define QUIET (100 * MILLISECOND)
 
 static bool watch_listeners(carpool_engine *engine, int operation) {
     bool done = true;
@@ -71,7 +69,7 @@ static void note_death(carpool_peer *peer) {
     watch_change(peer->engine, EPOLL_CTL_DEL, peer->pidfd, NULL, 0);
 }
 
-void progress_run(carpool_engine *engine) {
+bool progress_run(carpool_engine *engine) {
     struct epoll_event events[32];
     int count = epoll_wait(engine->poller.epoll_fd, events, COUNT_OF(events), 0);
     for (int i = 0; i < count; i++) {
@@ -84,46 +82,25 @@ void progress_run(carpool_engine *engine) {
             link_schedule(watch->peer);
         if (watch->peer && watch->peer->paused && (events[i].events & ~EPOLLOUT))
             link_take_the_rest(watch->peer);
-        if (!watch->peer)
+        if (watch == &engine->mute_watch)
+            muting_review(engine);
+        else if (!watch->peer)
             accept_one(engine, watch == &engine->listener_watches[0]);
         else if (watch == &watch->peer->process_watch)
             note_death(watch->peer);
         else if (events[i].events != EPOLLOUT)
             link_receive(watch->peer);
     }
+    return count > 0;
 }
 
 void progress_expect_more(carpool_peer *peer) {
     carpool_engine *engine = peer->engine;
+    if (muting_note_frame(peer, true))
+        return;
     if (engine->served && engine->served != peer)
         link_unmute(engine->served);
     engine->served = peer;
-}
-
-static instant review_muted(carpool_engine *engine, instant now) {
-    carpool_peer *each = NULL;
-    LIST_FOREACH(each, &engine->peers, link)
-        if (each->muted && each != engine->served && now - each->polled_at > MUTE_TIME / 4)
-            link_unmute(each);
-    return engine->muted ? now + MUTE_TIME : NEVER;
-}
-
-/* What the peer asks on a muted link would wait for the next poll. So a link on which it does ask
- * is muted only while the progress thread polls it. */
-static void consider_muting(carpool_peer *peer, instant now) {
-    carpool_engine *engine = peer->engine;
-    bool served = peer == engine->served;
-    if (peer->asked)
-        peer->asked_at = now;
-    peer->asked = false;
-    peer->polled_run = now - peer->polled_at < MUTE_TIME ? MIN(peer->polled_run + 1, MUTE_RUN) : 0;
-    peer->polled_at = now;
-    link_set_muted(peer, peer->polled_run == MUTE_RUN && !peer->connection.local &&
-                             (served || now - peer->asked_at > QUIET));
-    if (peer->muted && served)
-        poller_wake(&engine->poller); /* a waiter may have read what would have woken it */
-    else if (peer->muted)
-        timer_set(engine, &engine->mute_timer, review_muted, now + MUTE_TIME);
 }
 
 static void serve_the_rest(carpool_engine *engine, unsigned polls, instant now) {
@@ -146,7 +123,7 @@ void engine_progress(carpool_engine *engine, carpool_peer *awaited, bool (*is_do
         heard_at = peer == last ? heard_at : now;
         last = peer;
         if (link_receive(peer) && !peer->end_reason) {
-            consider_muting(peer, now);
+            muting_note_poll(peer, now);
             heard_at = now;
         }
         if (is_done(context))
@@ -167,6 +144,11 @@ static bool expects_nothing(void *engine) {
     return !((carpool_engine *)engine)->served;
 }
 
+static void close_fds(carpool_engine *engine) {
+    poller_close(&engine->poller);
+    fd_close(&engine->mute_fd);
+}
+
 /* The events of a wait are read again under the lock, since a link may have gone meanwhile. */
 static void *serve(void *context) {
     carpool_engine *engine = context;
@@ -179,7 +161,7 @@ static void *serve(void *context) {
         progress_run(engine);
         engine_progress(engine, NULL, expects_nothing, engine, NEVER);
     }
-    poller_close(&engine->poller);
+    close_fds(engine);
     engine->references--;
     engine_unlock(engine);
     return NULL;
@@ -188,11 +170,13 @@ static void *serve(void *context) {
 int progress_start(carpool_engine *engine) {
     int status = poller_open(&engine->poller);
     if (status == 0)
+        status = muting_start(engine);
+    if (status == 0)
         status = watch_listeners(engine, EPOLL_CTL_ADD)
                      ? thread_start(&engine->progress, "carpool-engine", serve, engine)
                      : fail_errno("cannot watch sockets");
     if (status < 0) {
-        poller_close(&engine->poller);
+        close_fds(engine);
         return status;
     }
     engine->references++;

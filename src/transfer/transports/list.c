@@ -26,8 +26,10 @@ static void add(service *service) {
         service->offsets[i] = set.sizes[i];
         set.sizes[i] += round_up(service->sizes[i], sizeof(uint64_t));
     }
-    for (size_t i = 0; i < FRAME_KINDS; i++)
-        set.handlers[i] = service->handlers[i] ? service->handlers[i] : set.handlers[i];
+    for (size_t i = 0; i < FRAME_KINDS; i++) {
+        set.handlers[i] = service->handlers[i] ?: set.handlers[i];
+        set.placers[i] = service->placers[i] ?: set.placers[i];
+    }
 }
 
 /* The order matters twice: a link that ends fails its requests first, and notifications are sent

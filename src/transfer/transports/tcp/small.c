@@ -132,8 +132,7 @@ static bool defer(carpool_peer *peer, const frame *read) {
     return true;
 }
 
-/* Accesses on a link are applied in order, so nothing changes memory ahead of an earlier read. */
-static void catch_up_on_reads(carpool_peer *peer) {
+void small_catch_up_on_reads(carpool_peer *peer) {
     if (!tcp_link_of(peer)->deferred_reads)
         return;
     link_answer_deferred(peer, true);
@@ -151,7 +150,7 @@ bool on_access(carpool_peer *peer, frame *frame) {
     } else {
         progress_expect_more(peer);
         if (header->kind == FRAME_WRITE)
-            catch_up_on_reads(peer);
+            small_catch_up_on_reads(peer);
         else if (defer(peer, frame))
             return true;
     }
@@ -164,7 +163,7 @@ bool on_atomic(carpool_peer *peer, frame *frame) {
     if (frame->header.size < sizeof *atomic || atomic->operation > CARPOOL_XOR ||
         (atomic->width != sizeof(uint32_t) && atomic->width != sizeof(uint64_t)))
         return false;
-    catch_up_on_reads(peer);
+    small_catch_up_on_reads(peer);
     char *memory = NULL;
     frame_header answer = {.kind = FRAME_REPLY};
     progress_expect_more(peer);

@@ -1,5 +1,6 @@
 /* The transport that serves any link. The region's owner checks each access. Small requests and
- * atomics travel on the link (small.c), and larger ones on data connections (data_connection.h). */
+ * atomics travel on the link (small.c), as do bundles (bundle.c); and larger ones on data
+ * connections (data_connection.h). */
 #pragma once
 
 #include "transfer/transports/tcp/access.h"
@@ -15,9 +16,10 @@ typedef struct tcp_engine {
 
 typedef struct tcp_link {
     request_queue small, bulk;
-    unsigned deferred_reads; /* of the peer's, in the link's output */
-    bool interleaves;        /* it has written behind those, so deferring reads is in vain */
-    bool access_applied;     /* the last that the peer made on the link */
+    STAILQ_HEAD(, receipt) receipts; /* that this side's bundles await */
+    unsigned deferred_reads;         /* of the peer's, in the link's output */
+    bool interleaves;    /* it has written behind those, so deferring reads is in vain */
+    bool access_applied; /* the last that the peer made on the link */
     unsigned first_thread;
     struct data_connection *connections[2 * MAX_DATA_CONNECTIONS];
     unsigned staging[2];
@@ -34,4 +36,10 @@ static inline tcp_link *tcp_link_of(const carpool_peer *peer) {
 /* Queues a frame for the link's next small request. False if there is none, or no room. */
 bool small_next_frame(carpool_peer *peer);
 
-frame_handler on_access, on_atomic;
+/* Accesses on a link are applied in order, so call this before one changes memory. */
+void small_catch_up_on_reads(carpool_peer *peer);
+
+void bundles_end(carpool_peer *peer);
+
+frame_handler on_access, on_atomic, on_bundle, on_large_put, on_receipt;
+frame_placer place_large_put, place_receipt;

@@ -1,15 +1,10 @@
-/* Sending and receiving a link's frames, without ever blocking. */
+/* Sending a link's frames, without ever blocking. */
 #include "transfer/link/limits.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define LARGE_INPUT (OWN_BUFFERS / 2) /* smaller frames that are coming in are not charged */
-
-/* One round of a link moves about this much, so that others get the lock and the thread. */
-#define ROUND_BYTES FRAME_DATA_LIMIT
-#define FRAME_OVERHEAD (4 * KIB)
 #define FRAMES_PER_SEND 64
 
 static size_t wire_size(const frame *frame) {
@@ -21,7 +16,7 @@ static char *wire_cursor(frame *frame) {
     return (char *)frame + offsetof(struct frame, header) + frame->done;
 }
 
-static void frame_free(frame *frame) {
+void frame_free(frame *frame) {
     if (!frame)
         return;
     if (frame->on_gone)
@@ -54,6 +49,29 @@ frame *link_send(carpool_peer *peer, frame_header header, const void *body) {
     if (frame && body)
         memcpy(frame->body, body, header.size);
     return frame;
+}
+
+/* A failure shows again when the rest is sent from the queue. */
+bool link_send_now(carpool_peer *peer, frame_header header, const struct iovec *body,
+                   size_t count) {
+    struct iovec parts[3] = {{&header, sizeof header}};
+    header.size = 0;
+    for (size_t i = 0; i < count; i++) {
+        parts[1 + i] = body[i];
+        header.size += (uint32_t)body[i].iov_len;
+    }
+    bool is_idle = STAILQ_EMPTY(&peer->output) && !peer->end_reason && !peer->send_failed;
+    ssize_t sent = is_idle ? connection_move(&peer->connection, true, parts, 1 + count) : 0;
+    if (sent == (ssize_t)(sizeof header + header.size))
+        return true;
+    frame *rest = link_queue(peer, header);
+    if (!rest)
+        return false;
+    rest->done = (size_t)MAX(sent, 0);
+    char *at = rest->body;
+    for (size_t i = 0; i < count; i++)
+        at = mempcpy(at, body[i].iov_base, body[i].iov_len);
+    return true;
 }
 
 static void remove_first(carpool_peer *peer) {
@@ -113,7 +131,7 @@ static bool send_queued(carpool_peer *peer, size_t *moved) {
                                                           : connection_failure(sent));
             return false;
         }
-        *moved += (size_t)sent + FRAME_OVERHEAD;
+        *moved += (size_t)sent + CALL_OVERHEAD;
         for (frame *first = NULL; sent && (first = STAILQ_FIRST(&peer->output));) {
             size_t part = MIN((size_t)sent, wire_size(first) - first->done);
             fd_list_close(&first->fds);
@@ -148,111 +166,7 @@ void link_flush(carpool_peer *peer) {
     }
 }
 
-static bool is_expected(const carpool_peer *peer, const frame_header *header) {
-    if (peer->stage == LINK_OPEN)
-        return header->kind > FRAME_PROOF && header->kind < FRAME_KINDS &&
-               header->size <= FRAME_BODY_LIMIT;
-    return header->kind == (peer->stage == LINK_AWAITS_HELLO ? FRAME_HELLO : FRAME_PROOF) &&
-           header->size <= HANDSHAKE_BODY_LIMIT;
-}
-
-static void refund_input(carpool_peer *peer, const frame_header *header) {
-    if (header->size > LARGE_INPUT)
-        link_refund(peer, header->size);
-}
-
-/* The header is judged before room is made for its body. */
-static size_t take_header(carpool_peer *peer, const char *bytes, size_t size) {
-    size = MIN(size, sizeof peer->header - peer->header_done);
-    memcpy((char *)&peer->header + peer->header_done, bytes, size);
-    peer->header_done += size;
-    if (peer->header_done < sizeof peer->header)
-        return size;
-    peer->header_done = 0;
-    if (!is_expected(peer, &peer->header)) {
-        link_abandon(peer, "it broke the protocol");
-    } else if (peer->header.size > LARGE_INPUT && !link_charge(peer, peer->header.size)) {
-        return size;
-    } else if (!(peer->input = malloc(sizeof(frame) + peer->header.size))) {
-        refund_input(peer, &peer->header);
-        link_abandon(peer, OUT_OF_MEMORY);
-    } else {
-        *peer->input = (frame){.fds = peer->header_fds, .header = peer->header};
-        peer->header_fds = (fd_list){0};
-    }
-    return size;
-}
-
-static void take_in(carpool_peer *peer, const char *bytes, size_t size) {
-    for (const char *end = bytes + size; bytes < end && !peer->end_reason;) {
-        if (!peer->input)
-            bytes += take_header(peer, bytes, (size_t)(end - bytes));
-        frame *input = peer->input;
-        if (!input)
-            continue;
-        size_t part = MIN((size_t)(end - bytes), input->header.size - input->done);
-        memcpy(input->body + input->done, bytes, part);
-        bytes += part;
-        input->done += part;
-        if (input->done < input->header.size)
-            continue;
-        peer->input = NULL;
-        refund_input(peer, &input->header);
-        peer->asked |= input->header.kind != FRAME_REPLY;
-        if (!peer->engine->services->handlers[input->header.kind](peer, input))
-            link_abandon(peer, "it broke the protocol");
-        frame_free(input);
-    }
-}
-
-/* On a Unix socket a header is read alone, so that fds stay with their frame. */
-static size_t room_for_input(const carpool_peer *peer) {
-    size_t most = sizeof peer->engine->inbox;
-    if (!peer->connection.local)
-        return most;
-    return peer->input ? MIN(peer->input->header.size - peer->input->done, most)
-                       : sizeof peer->header - peer->header_done;
-}
-
-const char *connection_failure(ssize_t result) {
-    if (result == 0 || result == -ECONNRESET || result == -EPIPE)
-        return "it has closed the connection or died";
-    if (result == -EFAULT)
-        return "registered memory has been freed or protected";
-    return result == -ETIMEDOUT ? "it has stopped answering" : "the network failed";
-}
-
-bool link_receive(carpool_peer *peer) {
-    if (peer->stage == LINK_ENDED) /* then only a hang-up is watched for */
-        link_lose(peer);
-    size_t moved = 0;
-    for (bool more = true; more && moved < 4 * ROUND_BYTES && !peer->end_reason;) {
-        if (peer->connection.local && peer->paused)
-            break;
-        size_t room = room_for_input(peer);
-        bool takes_fds = !peer->input && peer->connection.local && peer->stage == LINK_OPEN;
-        ssize_t count = connection_receive(&peer->connection, peer->engine->inbox, room,
-                                           takes_fds ? &peer->header_fds : NULL);
-        more = count == (ssize_t)room;
-        if (count == 0 || count == -ECONNRESET) {
-            link_lose(peer);
-        } else if (count < 0 && count != -EAGAIN) {
-            link_abandon(peer, connection_failure(count));
-        } else if (count > 0) {
-            peer->arrivals++;
-            moved += (size_t)count + FRAME_OVERHEAD;
-            take_in(peer, peer->engine->inbox, (size_t)count);
-        }
-    }
-    return moved;
-}
-
-void link_discard_frames(carpool_peer *peer) {
+void link_discard_output(carpool_peer *peer) {
     while (!STAILQ_EMPTY(&peer->output))
         remove_first(peer);
-    if (peer->input)
-        refund_input(peer, &peer->input->header);
-    frame_free(peer->input);
-    fd_list_close(&peer->header_fds);
-    peer->input = NULL;
 }
