@@ -62,8 +62,8 @@ function(folder_sources variable)
 endfunction()
 
 # Floors 0 and 1 are linked into each program that needs them, except for the state that they share.
-folder_sources(sources src/base src/device src/protocol src/syntax)
-list(FILTER sources EXCLUDE REGEX "/process_state\\.c$")
+folder_sources(sources src/base src/connection src/device src/protocol src/syntax)
+list(FILTER sources EXCLUDE REGEX "/(process_state|tls_plugin)\\.c$")
 add_library(carpool_base STATIC ${sources})
 set_target_properties(carpool_base PROPERTIES C_VISIBILITY_PRESET hidden)
 target_link_libraries(carpool_base PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
@@ -87,7 +87,7 @@ if(CMAKE_C_COMPILER_ID STREQUAL GNU AND NOT CARPOOL_DEVELOPER)
   set_target_properties(carpool carpool_base PROPERTIES INTERPROCEDURAL_OPTIMIZATION ${whole_program})
 endif()
 
-# Loaded when needed, so that a machine without UCX can still run the rest.
+# Loaded when needed, so that a machine without UCX or OpenSSL can still run the rest.
 # Not from CMake's prefixes, which under pip include wheels of UCX with broken .pc files.
 pkg_check_modules(ucx NO_CMAKE_PATH IMPORTED_TARGET ucx>=1.13)
 if(ucx_FOUND)
@@ -97,6 +97,16 @@ if(ucx_FOUND)
                         C_VISIBILITY_PRESET hidden)
   add_dependencies(carpool carpool_ucx)
   install(TARGETS carpool_ucx DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()
+
+pkg_check_modules(openssl NO_CMAKE_PATH IMPORTED_TARGET libssl>=3 libcrypto)
+if(openssl_FOUND)
+  add_library(carpool_tls MODULE src/connection/tls_plugin.c)
+  target_link_libraries(carpool_tls PRIVATE PkgConfig::openssl Threads::Threads)
+  set_target_properties(carpool_tls PROPERTIES OUTPUT_NAME carpool-tls SUFFIX .so.1
+                        C_VISIBILITY_PRESET hidden)
+  add_dependencies(carpool carpool_tls)
+  install(TARGETS carpool_tls DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()
 
 folder_sources(sources src/formats src/loader)

@@ -413,6 +413,7 @@ typedef struct carpool_engine_options {
     const char *advertise; /* "HOST" or "HOST:PORT" to put in the engine's address */
     uint32_t threads;      /* that copy; default: the processors available, at most 8 */
     double peer_timeout;   /* how long a peer over the network may be silent; default 10 s */
+    bool encrypt; /* all that crosses a network, with TLS 1.3; CARPOOL_ENCRYPT=1 also sets it */
 } carpool_engine_options;
 
 int carpool_engine_create(const carpool_engine_options *options, carpool_engine **engine);
@@ -450,6 +451,9 @@ int carpool_peer_connect_async(carpool_engine *engine, const char *address,
 /* The other engine's own address, and a number that is new each time an engine is created. */
 const char *carpool_peer_address(const carpool_peer *peer);
 uint64_t carpool_peer_incarnation(const carpool_peer *peer);
+
+/* False for a peer on this machine that is reached without TCP, even if the engine encrypts. */
+bool carpool_peer_is_encrypted(const carpool_peer *peer);
 
 /* Ends the connection now. Its requests fail, on both sides. */
 void carpool_peer_disconnect(carpool_peer *peer);

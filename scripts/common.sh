@@ -49,7 +49,7 @@ need_many_python_packages() {
 # What any build needs, and the Debian packages that are named.
 need_build_packages() {
     need_packages build-essential ca-certificates cmake libevent-dev libjansson-dev libsodium-dev \
-        liblz4-dev libncurses-dev libyajl-dev libzstd-dev opencl-c-headers ninja-build pkg-config \
+        liblz4-dev libncurses-dev libssl-dev libyajl-dev libzstd-dev opencl-c-headers ninja-build pkg-config \
         python3-dev python3-venv "$@"
 }
 

@@ -30,7 +30,9 @@ class TransferEngine:
     """An endpoint for transfers. Its own threads serve peers, so the program need make no call.
 
     Without `listen` it opens no port, and only this machine can reach its `address`. Like a socket,
-    it closes once nothing refers to it; its peers, regions and requests do."""
+    it closes once nothing refers to it; its peers, regions and requests do.
+
+    With `encrypt`, or `CARPOOL_ENCRYPT=1`, every TCP connection uses TLS 1.3."""
 
     def __init__(
         self,
@@ -39,12 +41,13 @@ class TransferEngine:
         *,
         threads: int | None = None,
         peer_timeout: float | None = 10.0,
+        encrypt: bool = False,
     ) -> None:
         if threads is not None and natural(threads, "number of threads", 64) == 0:
             raise ValueError("an engine needs at least one thread")
         patience = nonzero_seconds(peer_timeout, "peer timeout")
         self._handle, self.address = _native.engine_create(
-            listen, advertise, threads or 0, patience
+            listen, advertise, threads or 0, patience, encrypt
         )
         self._regions: set[_native.Handle] = set()
         self._watches = Watches()

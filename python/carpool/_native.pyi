@@ -15,8 +15,8 @@ Tags = tuple[str, ...] | None
 SegmentFields = tuple[str, str, str, int, int, int, int, int, bool]
 # name, dtype, offset, size, shape, strides
 TensorFields = tuple[str, str, int, int, tuple[int, ...], tuple[int, ...]]
-# handle, address, incarnation
-PeerFields = tuple[Handle, str, int]
+# handle, address, incarnation, encrypted
+PeerFields = tuple[Handle, str, int, bool]
 # remote, offset, operation, bits, value, compare
 AtomicFields = tuple[Handle, int, int, int, int, int]
 # notification, deadline, signal, the stream's device, the stream
@@ -135,7 +135,7 @@ def segment_add_tensor(
 def segment_add_metadata(draft: Handle, name: str, value: str, /) -> None: ...
 def segment_list(all_namespaces: bool, /) -> list[SegmentFields]: ...
 def engine_create(
-    listen: str | None, advertise: str | None, threads: int, peer_timeout: float, /
+    listen: str | None, advertise: str | None, threads: int, peer_timeout: float, encrypt: bool, /
 ) -> tuple[Handle, str]: ...
 def engine_shutdown(engine: Handle, timeout: float, /) -> None: ...
 def peer_connect(

@@ -82,6 +82,7 @@ class Peer:
         self._handle = fields[0]
         self.address = fields[1]
         self.incarnation = fields[2]  # new each time an engine is created
+        self.encrypted = fields[3]
 
     def region(self, name: str, timeout: float | None = 10.0) -> RemoteRegion:
         """Waits for the peer to register `name`."""

@@ -30,9 +30,11 @@ int as_region(PyObject *object, void *pointer) {
 
 static PyObject *engine_create(MODULE, PyObject *arguments) {
     carpool_engine_options options = {.struct_size = sizeof options};
-    if (!PyArg_ParseTuple(arguments, "zzId", &options.listen, &options.advertise, &options.threads,
-                          &options.peer_timeout))
+    int encrypt = 0;
+    if (!PyArg_ParseTuple(arguments, "zzIdp", &options.listen, &options.advertise, &options.threads,
+                          &options.peer_timeout, &encrypt))
         return NULL;
+    options.encrypt = encrypt;
     blocking call;
     carpool_engine *engine = NULL;
     int status = WITHOUT_GIL(&call, carpool_engine_create(&options, &engine));
@@ -61,8 +63,9 @@ static PyObject *engine_fd(MODULE, PyObject *object) {
 
 static PyObject *wrap_peer(int status, carpool_peer *peer) {
     PyObject *wrapped = handle_wrap(status, peer, close_peer, NULL);
-    return wrapped ? Py_BuildValue("NsK", wrapped, carpool_peer_address(peer),
-                                   carpool_peer_incarnation(peer))
+    return wrapped ? Py_BuildValue("NsKN", wrapped, carpool_peer_address(peer),
+                                   carpool_peer_incarnation(peer),
+                                   PyBool_FromLong(carpool_peer_is_encrypted(peer)))
                    : NULL;
 }
 

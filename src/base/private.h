@@ -136,6 +136,9 @@ uint64_t carpool_private_message_count(void);
 int carpool_private_engine_create(const carpool_engine_options *options, const uint8_t *key,
                                   carpool_engine **engine);
 
+/* A key from the user's secret and a salt, each of ENGINE_KEY_SIZE. */
+int carpool_private_secret_derive(const char *purpose, const uint8_t *salt, uint8_t *derived);
+
 /* Where kernels on `card`, a uuid, find a peer's region on a card. NULL if they cannot. */
 void *carpool_private_remote_mapping(const carpool_remote *remote, const char *card,
                                      bool *takes_atomics);

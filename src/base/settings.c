@@ -39,7 +39,7 @@ static const char *as_meant(setting which, const char *value) {
     if (which == SETTING_SOCKET || which == SETTING_SPILL_DIR || which == SETTING_SECRET_FILE ||
         which == SETTING_PYTHON)
         meant = path_expand(value, text);
-    else if (which == SETTING_TRANSPORT || which == SETTING_SHMEM_PROXY)
+    else if (which == SETTING_TRANSPORT || which == SETTING_SHMEM_PROXY || which == SETTING_ENCRYPT)
         meant = text_as_word(text, sizeof text, value) ? text : value;
     return meant == value || strcmp(meant, value) == 0 ? value : keep(meant) ?: value;
 }
@@ -115,4 +115,16 @@ bool settings_cache_path(const char *name, char path[PATH_MAX]) {
     return (given ? text_copy(path, PATH_MAX, given)
                   : path_home("", path) && text_append(path, PATH_MAX, "/.cache")) &&
            text_append(path, PATH_MAX, "/carpool/%s", name);
+}
+
+int settings_encrypt(bool *encrypts) {
+    static const char *const words[] = {"0", "1", "no", "yes", "false", "true", "off", "on"};
+    const char *given = setting_get(SETTING_ENCRYPT) ?: "0";
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        if (strcmp(given, words[i]) == 0) {
+            *encrypts |= i % 2;
+            return 0;
+        }
+    }
+    return fail(EINVAL, "CARPOOL_ENCRYPT is \"%s\"; use 1 or 0", given);
 }

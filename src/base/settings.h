@@ -15,6 +15,7 @@
     X(LOG, "LEVEL[:PART,...] to log on the standard error, such as info or debug:transfer")        \
     X(SPILL_DIR, "where sleeping host memory is saved (default: /var/tmp)")                        \
     X(SECRET_FILE, "the secret that engines share (default: ~/.config/carpool/secret)")            \
+    X(ENCRYPT, "1 encrypts all that engines and OpenSHMEM jobs send over a network")               \
     X(TRANSPORT, "forces mapped, copy, ucx or tcp")                                                \
     X(INTERFACE, "the network interface that an OpenSHMEM job uses between machines")              \
     X(SHMEM_PROXY, "\"always\" sends all that kernels do in OpenSHMEM through the host")           \
@@ -37,6 +38,9 @@ const char *settings_spill_folder(void);
 
 /* Changes *slice only if CARPOOL_SLICE is set and valid. */
 int settings_slice(instant *slice);
+
+/* Sets *encrypts if CARPOOL_ENCRYPT says so, and never clears it. */
+int settings_encrypt(bool *encrypts);
 
 /* A name under ~/.cache/carpool, or XDG_CACHE_HOME. It makes nothing, and sets no message. */
 bool settings_cache_path(const char *name, char path[PATH_MAX]);

@@ -49,8 +49,9 @@ void tcp_tune(int fd, instant timeout);
 /* Another connection to where `fd` leads. Gives an fd or a failure. */
 int tcp_connect_again(int fd, instant deadline);
 
-/* The numeric address of this end of a connection, in brackets if it is IPv6. */
+/* The numeric address of each end of a connection, in brackets if it is IPv6. */
 bool tcp_own_host(int fd, char *host, size_t capacity);
+bool tcp_far_host(int fd, char *host, size_t capacity);
 
 /* Whether both ends are in this network namespace. */
 bool tcp_is_to_self(int fd);

@@ -150,12 +150,20 @@ static bool host_of(int fd, char host[NI_MAXHOST], bool far) {
            getnameinfo(plain, size, host, NI_MAXHOST, NULL, 0, NI_NUMERICHOST) == 0;
 }
 
-bool tcp_own_host(int fd, char *host, size_t capacity) {
-    char own[NI_MAXHOST];
-    if (!host_of(fd, own, false))
+static bool name_host(int fd, bool far, char *host, size_t capacity) {
+    char name[NI_MAXHOST];
+    if (!host_of(fd, name, far))
         return false;
-    const char *plain = strncmp(own, "::ffff:", 7) == 0 && strchr(own, '.') ? own + 7 : own;
+    const char *plain = strncmp(name, "::ffff:", 7) == 0 && strchr(name, '.') ? name + 7 : name;
     return text_format(host, capacity, strchr(plain, ':') ? "[%s]" : "%s", plain);
+}
+
+bool tcp_own_host(int fd, char *host, size_t capacity) {
+    return name_host(fd, false, host, capacity);
+}
+
+bool tcp_far_host(int fd, char *host, size_t capacity) {
+    return name_host(fd, true, host, capacity);
 }
 
 /* The route to one of our own addresses starts there, or on the loopback. Nothing is sent. */

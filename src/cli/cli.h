@@ -18,7 +18,7 @@ typedef struct arguments {
     char **line;  /* the whole command line */
     char **words; /* what is not an option */
     int word_count;
-    bool json, all, replace, force, detach, reserve, quick, swap, kernels;
+    bool json, all, replace, force, detach, reserve, quick, swap, kernels, encrypt;
     const char *device, *mode, *idle_exit, *priority, *timeout, *listen;
     const char *name, *share, *max_share, *preempt, *metrics;
     repeated pools, quotas, memories, models, sockets;

@@ -144,7 +144,8 @@ static int prepare(const arguments *arguments, offering *jobs) {
 
 int command_export(const arguments *arguments) {
     int count = arguments->word_count;
-    carpool_engine_options listening = {sizeof listening, .listen = arguments->listen};
+    carpool_engine_options listening = {sizeof listening, .listen = arguments->listen,
+                                        .encrypt = arguments->encrypt};
     carpool_engine *engine = NULL;
     offering *jobs = calloc((size_t)count, sizeof *jobs);
     if (!jobs)

@@ -46,6 +46,7 @@ static const struct option options[] = {
     {"socket", required_argument, NULL, 'S'},
     {"metrics", required_argument, NULL, 'c'},
     {"kernels", no_argument, NULL, 'k'},
+    {"encrypt", no_argument, NULL, 'E'},
     {0},
 };
 
@@ -77,12 +78,16 @@ static const subcommand subcommands[] = {
      "  --all          of every namespace\n"},
     {"rm", command_rm, "d", 1, INT_MAX, "NAME... [--device D]",
      "remove names; memory goes when its last user lets go", ""},
-    {"export", command_export, "ld", 1, INT_MAX, "NAME... --listen ADDRESS [--device D]",
+    {"export", command_export, "ldE", 1, INT_MAX,
+     "NAME... --listen ADDRESS [--device D] [--encrypt]",
      "offer segments to other machines, until interrupted",
      "  --listen ADDRESS   such as 0.0.0.0:7000; those who pull need the same CARPOOL_SECRET_FILE\n"
-     "  --device D         which, if a name is on several\n"},
-    {"pull", command_pull, "drm", 2, 2, "ADDRESS NAME [--device D] [--replace] [--mode OCTAL]",
-     "copy an exported segment into this machine's pool", SEGMENT_OPTIONS},
+     "  --device D         which, if a name is on several\n"
+     "  --encrypt          with TLS; those who pull must too\n"},
+    {"pull", command_pull, "drmE", 2, 2,
+     "ADDRESS NAME [--device D] [--replace] [--mode OCTAL] [--encrypt]",
+     "copy an exported segment into this machine's pool",
+     SEGMENT_OPTIONS "  --encrypt      with TLS; the export must too\n"},
     {"ps", command_ps, "jk", 0, 0, "[--kernels] [--json]", "list the processes that use the daemon",
      "  --kernels      list their kernels: launches, time, level, and the share that was cut\n"},
     {"top", command_top, "", 0, 0, "", "watch each device's memory and time, by job", ""},
@@ -174,6 +179,7 @@ static int store(arguments *arguments, int letter) {
     arguments->metrics = letter == 'c' ? optarg : arguments->metrics;
     arguments->swap |= letter == 'w';
     arguments->kernels |= letter == 'k';
+    arguments->encrypt |= letter == 'E';
     repeated *list = letter == 'p'   ? &arguments->pools
                      : letter == 'q' ? &arguments->quotas
                      : letter == 'M' ? &arguments->memories

@@ -126,9 +126,10 @@ static int pull(pulling *job, const arguments *arguments) {
     const char *name = arguments->words[1];
     carpool_segment_options options = {sizeof options, .device = arguments->device,
                                        .replace = arguments->replace};
+    carpool_engine_options engine = {sizeof engine, .encrypt = arguments->encrypt};
     int status = arguments->mode ? parse_mode(arguments->mode, &options.mode) : 0;
     if (status == 0)
-        status = carpool_engine_create(NULL, &job->engine);
+        status = carpool_engine_create(&engine, &job->engine);
     if (status == 0)
         status = carpool_peer_connect(job->engine, arguments->words[0], NULL, &job->peer);
     if (status == 0)

@@ -4,8 +4,9 @@
  * learn of each other at the start, and of the job's end. It carries no data.
  *
  * The hub greets; the PE joins, makes its offers, and at last leaves. A connection that closes in
- * between ends the job. Later versions add kinds of message, and the greeting and the join settle
- * on the lower version. Numbers are little-endian. */
+ * between ends the job. If the id says so, TCP carries all that under TLS. Later versions add kinds
+ * of message, and the greeting and the join settle on the lower version. Numbers are little-endian.
+ */
 #pragma once
 
 #include <stdint.h>
@@ -17,9 +18,10 @@
 typedef struct job_id {
     uint32_t version;
     uint16_t port; /* 0 if the hub serves only its own machine */
-    uint8_t address_count;
-    uint8_t has_launcher; /* which tells the user why the job ends */
-    uint64_t name;        /* of the hub's Unix socket; not secret */
+    uint8_t address_count : 7;
+    uint8_t is_encrypted : 1; /* which the first release takes for a count that cannot be */
+    uint8_t has_launcher;     /* which tells the user why the job ends */
+    uint64_t name;            /* of the hub's Unix socket; not secret */
     uint8_t ticket[16];
     uint8_t key[32];           /* of the engines; never sent to the hub */
     uint8_t addresses[12][16]; /* IPv6, or IPv4 mapped into it */

@@ -35,7 +35,7 @@ static int describe_self(pe_card *card) {
     uint64_t place[] = {network.st_ino, geteuid(), apart ? (uint64_t)job.me + 1 : 0};
     *card = (pe_card){.kernel = hash_bytes(0, boot, strlen(boot)),
                       .program = globals_signature(),
-                      .flags = CARD_IS_LATER};
+                      .flags = CARD_IS_LATER | (job.encrypts ? CARD_ENCRYPTS : 0)};
     card->machine = hash_bytes(card->kernel, place, sizeof place);
     host_measure(&card->memory, &(uint64_t){0});
     card->largest = heap_largest_capacity();
@@ -82,6 +82,16 @@ static uint64_t read_cards(const pe_card *cards) {
     return round_up(asked ? asked : fair, 2 * MIB);
 }
 
+/* If one PE asks, all do. */
+static int agree_on_encrypting(const pe_card *cards) {
+    for (int pe = 0; pe < job.size; pe++)
+        job.encrypts |= (cards[pe].flags & CARD_ENCRYPTS) != 0;
+    for (int pe = 0; pe < job.size && job.encrypts && world.networked; pe++)
+        if (!(cards[pe].flags & CARD_IS_LATER))
+            return fail(ENOTSUP, "the job must encrypt, but PE %d has a release that cannot", pe);
+    return 0;
+}
+
 static void *watch(void *unused) {
     for (job_news news = {0}; !news.is_over;) {
         news = job_await_news();
@@ -108,6 +118,8 @@ static int assemble(uint64_t *capacity) {
         status = job_exchange(&own, cards);
     if (status == 0)
         status = heap_open(*capacity = read_cards(cards));
+    if (status == 0)
+        status = agree_on_encrypting(cards);
     free(cards);
     if (status == 0 && world.networked)
         status = network_open();
@@ -236,7 +248,7 @@ ROUTINE(int, shmem_init_thread, (int requested, int *provided)) {
 
 int shmemx_get_uniqueid(shmemx_uniqueid_t *id) {
     job_id made;
-    int status = hub_start(true, &made);
+    int status = job_start_hub(true, &made);
     if (status < 0)
         warn("shmemx_get_uniqueid", "%s", carpool_error());
     else

@@ -37,6 +37,8 @@ static int move_fully(connection *own, bool sending, void *bytes, size_t size, i
     int status = connection_move_fully(own, sending, bytes, size, deadline);
     if (status == -ECONNRESET)
         return fail(ECONNRESET, "it closed the connection; is it a Carpool engine?");
+    if (status == -EBADMSG)
+        return fail(ECONNRESET, "%s", connection_failure(status));
     return status == -ETIMEDOUT ? fail(ETIMEDOUT, "it does not answer") : status;
 }
 
@@ -60,6 +62,9 @@ static int converse(connection *own, message *message, instant deadline) {
     int status = move_fully(own, true, message, sizeof *header + header->size, deadline);
     if (status == 0)
         status = move_fully(own, false, header, sizeof *header, deadline);
+    if (status == 0 && header->kind == FRAME_HELLO && header->status == EPROTONOSUPPORT)
+        return fail(ECONNABORTED,
+                    "it takes only encrypted connections; set CARPOOL_ENCRYPT=1 here");
     if (status == 0 && (header->kind != kind || header->size > sizeof message->body))
         return not_an_engine();
     return status < 0 ? status : move_fully(own, false, message->body, header->size, deadline);
@@ -71,6 +76,8 @@ static int shake_hands(const attempt *job, dialled *made, const dialled *link) {
     if (!made->connection.local)
         tcp_tune(made->connection.fd, job->engine->peer_timeout);
     int status = hello_make(job->engine, &made->connection, job->forced, &made->ours);
+    if (status == 0 && job->engine->encrypts && !made->connection.local)
+        status = connection_connect_tls(&made->connection, job->engine->tls_key, job->deadline);
     if (link) {
         made->ours.flags = HELLO_DATA_CONNECTION;
         memcpy(made->ours.link, link->transcript, PROOF_SIZE);
@@ -134,8 +141,8 @@ static int dial_data_connections(const attempt *job, dialled *link) {
         dialled further = {.connection.fd = tcp_connect_again(link->connection.fd, job->deadline)};
         if (further.connection.fd < 0)
             return further.connection.fd;
-        link->data[link->data_connections++] = further.connection;
         status = shake_hands(job, &further, link);
+        link->data[link->data_connections++] = further.connection;
     }
     return status;
 }
@@ -144,10 +151,8 @@ static int adopt(const attempt *job, dialled *made, carpool_peer **adopted) {
     carpool_peer *peer = NULL;
     engine_lock(job->engine);
     int status = engine_check_open(job->engine);
-    if (status == 0) {
-        status = link_create(job->engine, made->connection, &peer);
-        made->connection.fd = -1;
-    }
+    if (status == 0)
+        status = link_create(job->engine, connection_take(&made->connection), &peer);
     if (status == 0) {
         hellos_apply(peer, &made->ours, &made->theirs);
         peer->outgoing = true;
@@ -209,6 +214,8 @@ static int plan(carpool_engine *engine, const char *address, const carpool_peer_
         status = take_address(address, job->address);
     if (status == 0 && options.transport)
         status = transport_find(options.transport, &job->forced);
+    if (status == 0)
+        status = transport_check(engine, job->forced);
     if (status != 0)
         return status;
     job->deadline = deadline_after(options.timeout != 0 ? options.timeout : DEFAULT_TIMEOUT);

@@ -46,6 +46,15 @@ static int start_listening(carpool_engine *engine, const carpool_engine_options 
     return fd < 0 ? fd : tcp_public_address(fd, options->advertise, engine->address);
 }
 
+static int set_up_encryption(carpool_engine *engine, bool is_asked_for) {
+    engine->encrypts = is_asked_for;
+    int status = settings_encrypt(&engine->encrypts);
+    if (status < 0 || !engine->encrypts)
+        return status;
+    secret_derive(engine->key, "TLS between engines", NULL, engine->tls_key);
+    return transport_check(engine, engine->forced) ?: connections_prepare_tls();
+}
+
 static int set_up(carpool_engine *engine, const carpool_engine_options *options,
                   const uint8_t *key) {
     if (options->threads > MAX_THREADS)
@@ -59,6 +68,8 @@ static int set_up(carpool_engine *engine, const carpool_engine_options *options,
     if (status < 0)
         return fail_while(status, "CARPOOL_TRANSPORT");
     status = secret_load(key, engine->key);
+    if (status == 0)
+        status = set_up_encryption(engine, options->encrypt);
     if (status == 0)
         status = random_fill(&engine->incarnation, sizeof engine->incarnation);
     if (status == 0)

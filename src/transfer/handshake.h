@@ -14,6 +14,10 @@ void engine_local_address(uint64_t incarnation, char address[ADDRESS_CAPACITY]);
 /* Derives the key from `own`, or if that is NULL from the shared secret. */
 int secret_load(const uint8_t *own, uint8_t key[PROOF_SIZE]);
 
+/* A key for one purpose. `salt` may be NULL. */
+void secret_derive(const uint8_t key[PROOF_SIZE], const char *purpose, const uint8_t *salt,
+                   uint8_t derived[PROOF_SIZE]);
+
 int hello_make(const carpool_engine *engine, const connection *connection, const transport *forced,
                peer_hello *hello);
 bool hello_read(const char *body, size_t size, bool local, peer_hello *hello);

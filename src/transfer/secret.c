@@ -82,3 +82,24 @@ int secret_load(const uint8_t *own, uint8_t key[PROOF_SIZE]) {
         error_prepend(given ? "CARPOOL_SECRET_FILE" : "no secret (set CARPOOL_SECRET_FILE)");
     return status;
 }
+
+/* No purpose begins as the text of a proof does, with a 0 or a 1. */
+void secret_derive(const uint8_t key[PROOF_SIZE], const char *purpose, const uint8_t *salt,
+                   uint8_t derived[PROOF_SIZE]) {
+    crypto_auth_hmacsha256_state state;
+    crypto_auth_hmacsha256_init(&state, key, PROOF_SIZE);
+    crypto_auth_hmacsha256_update(&state, (const uint8_t *)purpose, strlen(purpose) + 1);
+    if (salt)
+        crypto_auth_hmacsha256_update(&state, salt, ENGINE_KEY_SIZE);
+    crypto_auth_hmacsha256_final(&state, derived);
+    sodium_memzero(&state, sizeof state);
+}
+
+int carpool_private_secret_derive(const char *purpose, const uint8_t *salt, uint8_t *derived) {
+    uint8_t key[PROOF_SIZE];
+    int status = secret_load(NULL, key);
+    if (status == 0)
+        secret_derive(key, purpose, salt, derived);
+    sodium_memzero(key, sizeof key);
+    return status;
+}

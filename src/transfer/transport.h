@@ -14,6 +14,7 @@ typedef struct transport {
     bool stays_on_machine; /* it needs the link to be a Unix socket */
     bool keeps_tcp;        /* if it is forced, no Unix socket replaces the link's TCP connection */
     bool maps;             /* it sets the remote's address, and atomics are done there */
+    bool has_own_network;  /* whose bytes no link carries, or encrypts */
     uint64_t chunk_limit;  /* in bytes */
 
     /* What it adds to this side's hello. Needs no lock. */
@@ -56,4 +57,5 @@ typedef struct transport {
 /* These are in transports/list.c, the one file that names them all, and need no lock. A NULL name
  * gives NULL, which stands for the fastest. */
 int transport_find(const char *name, const transport **found);
+int transport_check(const carpool_engine *engine, const transport *forced);
 const service_set *services_list(void);

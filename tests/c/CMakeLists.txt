@@ -60,7 +60,13 @@ if(CMAKE_C_COMPILER_ID STREQUAL Clang)
   fuzzer(daemon 5000 200 rig)
   fuzzer(kept_state 5000 100 rig)
   fuzzer(rewrite 20000 60 carpool_preempt)
-  # It calls into the library's insides, so it is made of the same objects.
+  # These call into the library's insides, so they are made of the same objects.
   fuzzer(peer 8000 120 carpool_base PkgConfig::sodium)
   target_sources(fuzz_peer PRIVATE $<TARGET_OBJECTS:carpool>)
+  fuzzer(handshake 1500 40 carpool_base PkgConfig::sodium)
+  target_sources(fuzz_handshake PRIVATE $<TARGET_OBJECTS:carpool>)
+  add_dependencies(fuzz_handshake carpool_tls)
+  file(MAKE_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+  file(CREATE_LINK ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/libcarpool-tls.so.1
+       ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/libcarpool-tls.so.1 SYMBOLIC)
 endif()

@@ -110,6 +110,23 @@ static void send_built_frame(int fd, input *in) {
     send_frame(fd, header, body);
 }
 
+static void send_bundle(int fd, input *in) {
+    char body[4 * (sizeof(bundle_entry) + 255)] = {0};
+    uint8_t small = input_take(in);
+    frame_header header = {FRAME_BUNDLE, .value = small & 1};
+    for (int i = 0; i <= (small >> 1 & 3); i++) {
+        uint8_t bits = input_take(in);
+        bundle_entry entry = {bits & 3, .kind = 1 + (bits >> 2 & 3), .operation = bits >> 5};
+        entry.offset = take_number(in);
+        entry.length = bits & 16 ? 8 : (uint32_t)take_number(in);
+        memcpy(body + header.size, &entry, sizeof entry);
+        header.size += sizeof entry + (entry.kind == ENTRY_PUT   ? MIN(entry.length, 255)
+                                       : entry.kind == ENTRY_GET ? 0
+                                                                 : 8);
+    }
+    send_frame(fd, header, body);
+}
+
 static void post(const session *own, uint8_t kind) {
     carpool_request *request = NULL;
     carpool_atomic signal = {own->remote, .operation = CARPOOL_ADD};
@@ -135,6 +152,8 @@ static void take_step(const session *own, input *in) {
         post(own, input_take(in));
     } else if ((step >> 1) % 8 == 2) {
         carpool_region_fence(step & 1 ? writable : sealed, NULL, 0);
+    } else if ((step >> 1) % 8 == 3) {
+        send_bundle(fd, in);
     } else {
         send_built_frame(fd, in);
     }

@@ -70,7 +70,7 @@ def folder():
 def daemon(request, folder, monkeypatch):
     (folder / "secret").write_text("a secret for tests\n")
     (folder / "secret").chmod(0o644)
-    for name in ("CARPOOL_NAMESPACE", "CARPOOL_TRANSPORT", "CARPOOL_JOB"):
+    for name in ("CARPOOL_NAMESPACE", "CARPOOL_TRANSPORT", "CARPOOL_JOB", "CARPOOL_ENCRYPT"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setenv("CARPOOL_SOCKET", str(folder / "socket"))
     monkeypatch.setenv("CARPOOL_SECRET_FILE", str(folder / "secret"))

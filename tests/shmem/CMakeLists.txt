@@ -22,6 +22,6 @@ endif()
 
 # For the linters.
 pkg_check_modules(mpi REQUIRED IMPORTED_TARGET ompi-c)
-add_library(shmem_programs OBJECT EXCLUDE_FROM_ALL programs/profiled.c programs/with_mpi.c
+add_library(shmem_programs OBJECT EXCLUDE_FROM_ALL programs/frugal.c programs/profiled.c programs/with_mpi.c
             kernels/opencl.c kernels/card.c)
 target_link_libraries(shmem_programs PRIVATE carpool_shmem PkgConfig::mpi)

@@ -193,3 +193,34 @@ CASE(atomics, deprecated_names) {
     (shmem_wait_until)(&word, _SHMEM_CMP_EQ, 4);
     shmem_udcflush();
 }
+
+/* Updates travel together, and a large put takes another connection. */
+CASE(atomics, a_burst_keeps_its_order_with_fences_and_signals) {
+    enum {
+        CELLS = 20000,
+        UPDATES = 1500
+    };
+    static long cells[CELLS], own[CELLS];
+    static uint64_t ready, taken;
+    for (long round = 1; round <= 12; round++) {
+        EACH(i, CELLS)
+            own[i] = round;
+        if (round % 2)
+            shmem_ctx_session_start(SHMEM_CTX_DEFAULT, SHMEM_CTX_SESSION_BATCH, NULL, 0);
+        EACH(i, UPDATES)
+            shmem_long_atomic_set(cells + i, -1, right);
+        shmem_fence();
+        shmem_long_put_nbi(cells, own, CELLS, right);
+        shmem_fence();
+        EACH(i, UPDATES)
+            shmem_long_atomic_add(cells + CELLS - 1 - i % 500, i / 500, right);
+        shmem_fence();
+        shmem_signal_set(&ready, round, right);
+        shmem_signal_wait_until(&ready, SHMEM_CMP_EQ, round);
+        EACH(i, CELLS)
+            CHECK(cells[i] == round + (i >= CELLS - 500 ? 3 : 0));
+        shmem_signal_set(&taken, round, left);
+        shmem_signal_wait_until(&taken, SHMEM_CMP_EQ, round);
+        shmem_ctx_session_stop(SHMEM_CTX_DEFAULT);
+    }
+}

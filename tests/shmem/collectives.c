@@ -224,3 +224,28 @@ CASE(collectives, active_sets_restore_their_work_array) {
     EACH(i, SHMEM_SYNC_SIZE)
         CHECK(sync[i] == SHMEM_SYNC_VALUE);
 }
+
+/* Between machines, each of these lengths takes other steps. No PE waits for the others in between,
+ * and there is one pSync. */
+CASE(collectives, sums_of_every_length_follow_each_other) {
+    static const int lengths[] = {1, 1, 1, 3, 4, 1, 7, 8, 15, 16, 31, 32, 1, 100003, 2, 1200001, 1};
+    static long sync[SHMEM_REDUCE_SYNC_SIZE];
+    long *source = shmem_malloc(1200001 * sizeof(long)),
+         *dest = shmem_malloc(1200001 * sizeof(long));
+    EACH(round, 2 * sizeof lengths / sizeof *lengths) {
+        int length = lengths[round / 2];
+        long *into = round % 2 ? source : dest;
+        EACH(i, length)
+            source[i] = i + round * me;
+        shmem_long_sum_to_all(into, source, length, 0, 0, size, NULL, sync);
+        bool is_right = true;
+        EACH(i, length)
+            is_right &= into[i] == (long)i * size + round * size * (size - 1) / 2;
+        CHECK(is_right);
+    }
+    shmem_barrier_all();
+    EACH(i, SHMEM_REDUCE_SYNC_SIZE)
+        CHECK(sync[i] == SHMEM_SYNC_VALUE);
+    shmem_free(source);
+    shmem_free(dest);
+}

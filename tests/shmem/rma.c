@@ -179,3 +179,20 @@ CASE(rma, quiet_completes_for_a_third_pe) {
     shmem_int_wait_until(&told, SHMEM_CMP_EQ, 1);
     CHECK(shmem_int_g(data + COUNT - 1, (right + 1) % size) == right + 1);
 }
+
+/* Many waits in a row make the engine's thread leave the sockets to the waiter. */
+CASE(rma, a_pe_that_stops_waiting_is_still_served) {
+    static long asked, done;
+    asked = me;
+    for (long round = 1; round <= 3; round++) {
+        EACH(i, 100)
+            shmem_barrier_all();
+        if (me == size - 1)
+            EACH(pe, size) {
+                CHECK(shmem_long_g(&asked, pe) == pe);
+                shmem_long_p(&done, round, pe);
+            }
+        while (__atomic_load_n(&done, __ATOMIC_ACQUIRE) != round)
+            usleep(100);
+    }
+}

@@ -33,7 +33,9 @@ class _Server:
 
     def __init__(self, config: Any, settings: Settings, tensors: Any, blocks: int) -> None:
         role = config.kv_transfer_config
-        self.engine = carpool.TransferEngine(settings.listen, settings.advertise)
+        self.engine = carpool.TransferEngine(
+            settings.listen, settings.advertise, encrypt=settings.encrypt
+        )
         cache = Cache(self.engine, tensors, blocks, shown=role.is_kv_producer)
         self.offers: Offers | None = None
         if role.is_kv_producer:

@@ -23,9 +23,9 @@ typedef struct member {
     LIST_ENTRY(member) link;
     TAILQ_ENTRY(member) unjoined_link;
     instant unjoined_since;
-    int fd;
+    connection connection;
     int pe; /* -1 until it has joined, and once all have left */
-    bool is_remote, is_own_process, offered, left;
+    bool is_own_process, greeted, offered, left;
     hub_message input;
     size_t received;
 } member;
@@ -56,10 +56,10 @@ static int set_size(hub *hub, int size) {
     return 0;
 }
 
-static void hub_close(hub *hub) {
+void hub_close(hub *hub) {
     for (member *each = LIST_FIRST(&hub->connections), *next = NULL; each; each = next) {
         next = LIST_NEXT(each, link);
-        fd_close(&each->fd);
+        connection_close(&each->connection);
         free(each);
     }
     fd_close(&hub->listeners[0]);
@@ -94,16 +94,17 @@ int hub_open(hub *hub, int size, bool for_other_machines) {
 }
 
 /* A failure shows when the connection is next read. */
-static void tell(const member *whom, const void *bytes, size_t size) {
-    if (socket_move_fully(whom->fd, true, (void *)bytes, size, clock_now() + SEND_LIMIT) < 0)
-        shutdown(whom->fd, SHUT_RDWR);
+static void tell(member *whom, const void *bytes, size_t size) {
+    if (connection_move_fully(&whom->connection, true, (void *)bytes, size,
+                              clock_now() + SEND_LIMIT) < 0)
+        connection_shut(&whom->connection, SHUT_RDWR);
 }
 
 /* A PE in this process hears last, since it may exit at once. */
 static void tell_all(const hub *hub, const hub_message *message) {
     for (int own = 0; own < 2; own++) {
         for (int pe = 0; pe < hub->size; pe++) {
-            const member *each = hub->members[pe];
+            member *each = hub->members[pe];
             if (!each || each->is_own_process != own)
                 continue;
             tell(each, message, sizeof *message);
@@ -149,11 +150,38 @@ static void set_accepting(hub *hub, bool accepting) {
  */
 static void make_room(hub *hub) {
     instant now = clock_now();
-    for (const member *each = TAILQ_FIRST(&hub->unjoined);
+    for (member *each = TAILQ_FIRST(&hub->unjoined);
          each && now - each->unjoined_since >= JOINING_TIMEOUT;
          each = TAILQ_NEXT(each, unjoined_link))
-        shutdown(each->fd, SHUT_RD);
+        connection_shut(&each->connection, SHUT_RD);
     set_accepting(hub, false);
+}
+
+static void greet(const hub *hub, member *who) {
+    hub_message greeting = {HUB_GREETING, .status = HUB_PROTOCOL_VERSION, .number = hub->id.name};
+    who->greeted = true;
+    tell(who, &greeting, sizeof greeting);
+}
+
+static void welcome(hub *hub, connection fresh) {
+    member *who = malloc(sizeof *who);
+    if (!who ||
+        (!fresh.local && hub->id.is_encrypted && connection_accept_tls(&fresh, hub->tls_key) < 0) ||
+        !watch(hub, fresh.fd, who)) {
+        connection_close(&fresh);
+        free(who);
+        return;
+    }
+    struct ucred whose = {0};
+    *who = (member){.connection = fresh};
+    add_unjoined(hub, who);
+    if (fresh.local)
+        who->is_own_process = unix_credentials(fresh.fd, &whose) == 0 && whose.pid == getpid();
+    else
+        tcp_tune(fresh.fd, SILENCE_LIMIT);
+    LIST_INSERT_HEAD(&hub->connections, who, link);
+    if (!fresh.tls)
+        greet(hub, who);
 }
 
 static void admit(hub *hub, int listener) {
@@ -166,23 +194,8 @@ static void admit(hub *hub, int listener) {
     } else if (fd < 0 && fd != -EAGAIN && fd != -ECONNABORTED) {
         make_room(hub);
     }
-    member *fresh = fd < 0 ? NULL : malloc(sizeof *fresh);
-    if (!fresh || !watch(hub, fd, fresh)) {
-        fd = MAX(fd, -1);
-        fd_close(&fd);
-        free(fresh);
-        return;
-    }
-    struct ucred who = {0};
-    *fresh = (member){.fd = fd, .is_remote = listener == hub->listeners[1]};
-    add_unjoined(hub, fresh);
-    if (fresh->is_remote)
-        tcp_tune(fd, SILENCE_LIMIT);
-    else
-        fresh->is_own_process = unix_credentials(fd, &who) == 0 && who.pid == getpid();
-    LIST_INSERT_HEAD(&hub->connections, fresh, link);
-    hub_message greeting = {HUB_GREETING, .status = HUB_PROTOCOL_VERSION, .number = hub->id.name};
-    tell(fresh, &greeting, sizeof greeting);
+    if (fd >= 0)
+        welcome(hub, (connection){.fd = fd, .local = listener == hub->listeners[0]});
 }
 
 static bool has_ticket(const hub *hub, const hub_message *join) {
@@ -211,8 +224,8 @@ static bool join(hub *hub, member *who, const hub_message *join) {
     }
     remove_unjoined(hub, who);
     hub->members[who->pe = join->pe] = who;
-    if (who->is_remote && !*hub->host)
-        tcp_own_host(who->fd, hub->host, sizeof hub->host);
+    if (!who->connection.local && !*hub->host)
+        tcp_own_host(who->connection.fd, hub->host, sizeof hub->host);
     if (++hub->joined == hub->size && hub->listeners[1] >= 0)
         shutdown(hub->listeners[1], SHUT_RDWR); /* hub_serve() closes it */
     return true;
@@ -268,13 +281,24 @@ static bool handle(hub *hub, member *who, const hub_message *message) {
     return true;
 }
 
-static void listen_to(hub *hub, member *who) {
-    ssize_t count = socket_receive(who->fd, (char *)&who->input + who->received,
-                                   sizeof who->input - who->received, NULL);
+/* False if the connection is to end. */
+static bool hear(hub *hub, member *who) {
+    int status = connection_shake(&who->connection);
+    if (status < 0)
+        return status == -EAGAIN;
+    if (!who->greeted)
+        greet(hub, who);
+    ssize_t count = connection_receive(&who->connection, (char *)&who->input + who->received,
+                                       sizeof who->input - who->received, NULL);
     if (count > 0)
         who->received = (who->received + (size_t)count) % sizeof who->input;
-    if (count == -EAGAIN || (count > 0 && (who->received || handle(hub, who, &who->input))))
-        return;
+    return count == -EAGAIN || (count > 0 && (who->received || handle(hub, who, &who->input)));
+}
+
+static void listen_to(hub *hub, member *who) {
+    while (hear(hub, who))
+        if (!connection_has_read_ahead(&who->connection))
+            return;
     if (who->pe >= 0) {
         hub->members[who->pe] = NULL;
         hub_end(hub, who->pe, 1, END_LOST);
@@ -282,7 +306,8 @@ static void listen_to(hub *hub, member *who) {
         remove_unjoined(hub, who);
     }
     LIST_REMOVE(who, link);
-    unwatch(hub, &who->fd);
+    unwatch(hub, &who->connection.fd);
+    connection_close(&who->connection);
     free(who);
 }
 
@@ -318,20 +343,11 @@ static void *run(void *context) {
     return NULL;
 }
 
-int hub_start(bool for_other_machines, job_id *id) {
+int hub_run(hub *hub) {
     pthread_t thread;
-    hub *fresh = malloc(sizeof *fresh);
-    int status = fresh ? hub_open(fresh, 0, for_other_machines) : fail_no_memory();
-    if (status == 0) {
-        *id = fresh->id;
-        status = thread_start(&thread, "carpool-hub", run, fresh);
-        if (status < 0)
-            hub_close(fresh);
-        else
-            pthread_detach(thread);
-    }
-    if (status != 0)
-        free(fresh);
+    int status = thread_start(&thread, "carpool-hub", run, hub);
+    if (status == 0)
+        pthread_detach(thread);
     return status;
 }
 

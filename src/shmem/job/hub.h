@@ -1,8 +1,8 @@
 /* A job's hub; see protocol/hub_protocol.h. One thread uses it. */
 #pragma once
 
-#include "base/socket.h"
 #include "base/util.h"
+#include "connection/connection.h"
 #include "protocol/hub_protocol.h"
 
 /* Of a machine; a stopped process still has its kernel answer. */
@@ -10,7 +10,8 @@
 
 typedef struct hub {
     job_id id;
-    int epoll_fd; /* readable when there is work */
+    uint8_t tls_key[TLS_KEY_SIZE]; /* if the id is encrypted */
+    int epoll_fd;                  /* readable when there is work */
     int listeners[2];
     LIST_HEAD(, member) connections;
     TAILQ_HEAD(, member) unjoined; /* the connections that are no PE's, oldest first */
@@ -38,15 +39,18 @@ void hub_end(hub *hub, int pe, int status, end_cause cause);
 
 bool hub_has(const hub *hub, int pe);
 
-/* Runs one on a thread of its own, until its PEs have left. */
-int hub_start(bool for_other_machines, job_id *id);
+void hub_close(hub *hub);
+
+/* Runs one on a thread of its own, until its PEs have left. If it can, it takes over the hub, which
+ * is from malloc(). */
+int hub_run(hub *hub);
 
 /* Fills in the id's addresses and port, and gives the listener. */
 int id_listen(job_id *id);
 void id_name_socket(const job_id *id, char address[ADDRESS_CAPACITY]);
 
-/* Gives a connection on which the hub has greeted. */
-int id_connect(const job_id *id);
+/* Makes a connection on which the hub has greeted. `tls_key` is for an id that is encrypted. */
+int id_connect(const job_id *id, const uint8_t *tls_key, connection *made);
 
 /* This machine's address on CARPOOL_INTERFACE, as tcp_own_host() words it. Empty if that is unset.
  */

@@ -92,40 +92,55 @@ void id_name_socket(const job_id *id, char address[ADDRESS_CAPACITY]) {
     text_format(address, ADDRESS_CAPACITY, "@carpool-hub-%016" PRIx64, id->name);
 }
 
-static int expect_greeting(const job_id *id, int fd, instant deadline) {
-    hub_message greeting;
-    if (fd < 0 || (socket_move_fully(fd, false, &greeting, sizeof greeting, deadline) == 0 &&
-                   greeting.kind == HUB_GREETING && greeting.number == id->name))
+/* `fd` may be a failure, and `tls_key` NULL. */
+static int expect_greeting(const job_id *id, int fd, const uint8_t *tls_key, instant deadline,
+                           connection *made) {
+    if (fd < 0)
         return fd;
-    fd_close(&fd);
-    return clock_now() >= deadline ? -ETIMEDOUT : -ECONNREFUSED;
+    hub_message greeting;
+    *made = (connection){.fd = fd};
+    int status = tls_key ? connection_connect_tls(made, tls_key, deadline) : 0;
+    if (status == 0 &&
+        connection_move_fully(made, false, &greeting, sizeof greeting, deadline) == 0 &&
+        greeting.kind == HUB_GREETING && greeting.number == id->name)
+        return 0;
+    connection_close(made);
+    return status == -EACCES ? status : clock_now() >= deadline ? -ETIMEDOUT : -ECONNREFUSED;
 }
 
-int id_connect(const job_id *id) {
+int id_connect(const job_id *id, const uint8_t *tls_key, connection *made) {
     if (!id->version || id->address_count > COUNT_OF(id->addresses))
         return fail(EINVAL, "that is not an id from shmemx_get_uniqueid");
     char address[ADDRESS_CAPACITY], host[HUB_BODY_SIZE], tried[ERROR_CAPACITY / 2] = "";
+    char other_secret[ADDRESS_CAPACITY] = "";
     id_name_socket(id, address);
-    int fd = expect_greeting(id, unix_connect(address, SOCK_STREAM, NEVER), NEVER);
-    bool may_be_slow = fd == -ECONNREFUSED;
+    int status = expect_greeting(id, unix_connect(address, SOCK_STREAM, NEVER), NULL, NEVER, made);
+    bool may_be_slow = status == -ECONNREFUSED;
     for (instant limit = FIRST_ATTEMPT; may_be_slow && limit <= LAST_ATTEMPT; limit *= 4) {
         may_be_slow = false;
         *tried = '\0';
         for (size_t i = 0; i < id->address_count; i++) {
             name_host(id->addresses[i], host);
             text_format(address, sizeof address, "%s:%u", host, id->port);
-            fd = expect_greeting(id, tcp_connect(address, clock_now() + limit),
-                                 clock_now() + 2 * limit);
-            if (fd >= 0) {
+            int fd = tcp_connect(address, clock_now() + limit);
+            status = expect_greeting(id, fd, tls_key, clock_now() + 2 * limit, made);
+            if (status == 0) {
                 tcp_tune(fd, SILENCE_LIMIT);
-                return fd;
+                return 0;
             }
-            may_be_slow |= fd == -ETIMEDOUT;
+            if (fd >= 0 && status == -EACCES)
+                text_copy(other_secret, sizeof other_secret, address);
+            may_be_slow |= status == -ETIMEDOUT && !*other_secret;
             text_append(tried, sizeof tried, ", nor at %s", address);
         }
     }
-    if (fd >= 0 || fd == -EMFILE)
-        return fd;
+    if (status == 0 || status == -EMFILE)
+        return status;
+    if (*other_secret)
+        return fail(EACCES,
+                    "the job at %s has another secret; to encrypt, set CARPOOL_SECRET_FILE on "
+                    "every machine to copies of one file",
+                    other_secret);
     return fail(ECONNREFUSED,
                 "the job is not on this machine%s. It has ended, its id was used before, or "
                 "CARPOOL_INTERFACE must name a network that joins the machines",

@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/fork.h"
+#include "base/settings.h"
 #include "base/thread.h"
 #include "shmem/environment.h"
 #include "shmem/world.h"
@@ -13,6 +14,7 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
+#define HUB_PURPOSE "TLS between a PE and its hub"
 #define ECHO_LIMIT (2 * SECOND)
 #define FLUSH_LIMIT (500 * MILLISECOND)
 #define FLUSH_DELAY (100 * MICROSECOND)
@@ -22,7 +24,8 @@
 
 struct job job;
 
-static int hub_fd = -1, listener = -1, timer = -1, hub_pe;
+static connection to_hub = {.fd = -1};
+static int listener = -1, timer = -1, hub_pe;
 static pthread_t watcher;
 static _Atomic bool watching; /* release and acquire, for `watcher` */
 static _Atomic bool flush_planned;
@@ -32,7 +35,7 @@ static _Atomic(carpool_word *) alarms[JOB_ALARMS]; /* release and acquire */
 static bell flushed, echoed;
 
 static int send_to_hub(hub_message message) {
-    return socket_move_fully(hub_fd, true, &message, sizeof message, NEVER);
+    return connection_move_fully(&to_hub, true, &message, sizeof message, NEVER);
 }
 
 static void *flush(void *is_last) {
@@ -92,11 +95,49 @@ static void obey(const hub_message *end) {
 
 static hub_message receive(void) {
     hub_message message;
-    if (socket_move_fully(hub_fd, false, &message, sizeof message, NEVER) < 0)
+    if (connection_move_fully(&to_hub, false, &message, sizeof message, NEVER) < 0)
         message = (hub_message){HUB_END, .pe = hub_pe, .status = 1, .number = END_LOST};
     if (message.kind == HUB_END)
         obey(&message);
     return message;
+}
+
+int job_derive_key(const job_id *id, const char *purpose, uint8_t key[TLS_KEY_SIZE]) {
+    return connections_prepare_tls() ?: carpool_private_secret_derive(purpose, id->key, key);
+}
+
+int job_start_hub(bool for_other_machines, job_id *id) {
+    bool encrypts = false;
+    hub *fresh = malloc(sizeof *fresh);
+    int status = fresh ? settings_encrypt(&encrypts) : fail_no_memory();
+    if (status == 0)
+        status = hub_open(fresh, 0, for_other_machines);
+    if (status != 0) {
+        free(fresh);
+        return status;
+    }
+    fresh->id.is_encrypted = encrypts && for_other_machines;
+    job_id made = fresh->id;
+    status = made.is_encrypted ? job_derive_key(&made, HUB_PURPOSE, fresh->tls_key) : 0;
+    if (status == 0)
+        status = hub_run(fresh);
+    if (status == 0) {
+        *id = made;
+        return 0;
+    }
+    hub_close(fresh);
+    free(fresh);
+    return status;
+}
+
+static int connect_to_hub(const job_id *id) {
+    uint8_t key[TLS_KEY_SIZE];
+    if (job.encrypts && id->port && !id->is_encrypted)
+        return fail(ENOTSUP, "this PE must encrypt, but the process that made the job's id (under "
+                             "a launcher, PE 0) does not; set CARPOOL_ENCRYPT=1 there");
+    job.encrypts |= id->is_encrypted;
+    int status = id->is_encrypted ? job_derive_key(id, HUB_PURPOSE, key) : 0;
+    return status ?: id_connect(id, id->is_encrypted ? key : NULL, &to_hub);
 }
 
 int job_join(const job_id *id, int me, int size) {
@@ -107,10 +148,9 @@ int job_join(const job_id *id, int me, int size) {
     hub_pe = -1;
     if (size == 1 && !id->version)
         return random_fill(&job.id.name, sizeof job.id.name);
-    int fd = id_connect(id);
-    if (fd < 0)
-        return fd;
-    hub_fd = fd;
+    int status = settings_encrypt(&job.encrypts) ?: connect_to_hub(id);
+    if (status < 0)
+        return status;
     hub_message join = {HUB_JOIN, .pe = me, .status = HUB_PROTOCOL_VERSION, .number = size};
     memcpy(join.body, id->ticket, sizeof id->ticket);
     send_to_hub(join);
@@ -118,7 +158,7 @@ int job_join(const job_id *id, int me, int size) {
 }
 
 int job_exchange(const void *offer, void *offers) {
-    if (hub_fd < 0) {
+    if (to_hub.fd < 0) {
         memcpy(offers, offer, HUB_BODY_SIZE);
         return 0;
     }
@@ -130,10 +170,10 @@ int job_exchange(const void *offer, void *offers) {
     if (message.kind == HUB_REFUSAL)
         return fail(EINVAL, "cannot join the job: %s", message.body);
     if (message.kind != HUB_TABLE ||
-        socket_move_fully(hub_fd, false, offers, (size_t)job.size * HUB_BODY_SIZE, NEVER) < 0)
+        connection_move_fully(&to_hub, false, offers, (size_t)job.size * HUB_BODY_SIZE, NEVER) < 0)
         return fail(ECONNRESET, "the process that started the job has gone");
     hub_pe = message.pe;
-    if (!*job.host && !tcp_own_host(hub_fd, job.host, sizeof job.host))
+    if (!*job.host && !tcp_own_host(to_hub.fd, job.host, sizeof job.host))
         memcpy(job.host, message.body, sizeof job.host);
     return 0;
 }
@@ -146,9 +186,10 @@ void job_plan_flush(void) {
 
 job_news job_await_news(void) {
     hub_message message = {0};
-    struct pollfd fds[] = {{hub_fd, POLLIN, 0}, {listener, POLLIN, 0}, {timer, POLLIN, 0}};
-    poll(fds, COUNT_OF(fds), -1);
-    if (fds[0].revents && (message = receive()).kind == HUB_SOME_LEFT &&
+    struct pollfd fds[] = {{to_hub.fd, POLLIN, 0}, {listener, POLLIN, 0}, {timer, POLLIN, 0}};
+    bool has_input = connection_has_read_ahead(&to_hub);
+    poll(fds, COUNT_OF(fds), has_input ? 0 : -1);
+    if ((has_input || fds[0].revents) && (message = receive()).kind == HUB_SOME_LEFT &&
         atomic_load_explicit(&job.left_after, memory_order_relaxed) == UINT64_MAX) {
         job.leaver = message.pe;
         atomic_store_explicit(&job.left_after, message.number, memory_order_release);
@@ -166,7 +207,7 @@ job_news job_await_news(void) {
 
 int job_watch(int fd, void *(*watch)(void *)) {
     listener = fd;
-    if (hub_fd < 0)
+    if (to_hub.fd < 0)
         return 0;
     atomic_store(&flush_planned, false);
     timer = fd_keep_from_children(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
@@ -177,14 +218,15 @@ int job_watch(int fd, void *(*watch)(void *)) {
 }
 
 void job_forget(void) {
-    hub_fd = listener = timer = -1;
+    to_hub = (connection){.fd = -1};
+    listener = timer = -1;
     atomic_store_explicit(&watching, false, memory_order_relaxed);
     atomic_store_explicit(&ender, 0, memory_order_relaxed);
     job.size = 0;
 }
 
 static void disconnect(void) {
-    fd_close(&hub_fd);
+    connection_close(&to_hub);
     fd_close(&listener);
     fd_close(&timer);
 }
@@ -202,12 +244,12 @@ void job_leave(uint64_t collectives) {
 /* The hub may be in this process, so it must have told everybody before we go. */
 static void announce(int status, end_cause cause) {
     uint32_t seen = bell_read(&echoed);
-    if (hub_fd < 0 || send_to_hub((hub_message){HUB_END, .status = status, .number = cause}) < 0)
+    if (to_hub.fd < 0 || send_to_hub((hub_message){HUB_END, .status = status, .number = cause}) < 0)
         return;
     if (atomic_load_explicit(&watching, memory_order_acquire))
         bell_wait(&echoed, seen, clock_now() + ECHO_LIMIT);
-    else
-        wait_for_fd(hub_fd, POLLIN, clock_now() + ECHO_LIMIT);
+    else if (!connection_has_read_ahead(&to_hub))
+        wait_for_fd(to_hub.fd, POLLIN, clock_now() + ECHO_LIMIT);
 }
 
 void job_give_up(void) {
@@ -220,7 +262,7 @@ void job_end(int status, end_cause cause) {
         return; /* an exit handler has called again */
     while (!claim_ending(status))
         pause();
-    if (hub_fd >= 0) /* a launcher may not wait for the exit handlers */
+    if (to_hub.fd >= 0) /* a launcher may not wait for the exit handlers */
         flush_for_a_while(false);
     announce(status, cause);
 }

@@ -9,6 +9,7 @@ extern struct job {
     job_id id;
     int me, size;             /* 0 outside a job */
     char host[HUB_BODY_SIZE]; /* at which the other machines reach this one */
+    bool encrypts;            /* this PE asks for that, or the id says so */
 
     /* A PE has left, having begun only this many of the world's collectives. The count is
      * UINT64_MAX until then, and releases the PE. */
@@ -21,6 +22,13 @@ int launch_find(job_id *id, int *me, int *size);
 
 /* Before an _exit(0), which the launcher would otherwise take for a failure. */
 void launch_finish(void);
+
+/* Starts a hub on a thread of this process. */
+int job_start_hub(bool for_other_machines, job_id *id);
+
+/* A key for encrypting. A launcher may hand out the id in the clear, so this also takes the user's
+ * secret. It loads OpenSSL. */
+int job_derive_key(const job_id *id, const char *purpose, uint8_t key[TLS_KEY_SIZE]);
 
 int job_join(const job_id *id, int me, int size);
 

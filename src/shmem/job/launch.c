@@ -33,7 +33,7 @@ static int ask_pmix(job_id *id, int *me, int *size) {
     bool one_machine = false;
     const char *problem = plugin->start(me, size, &one_machine);
     if (!problem && *me == 0)
-        status = hub_start(!one_machine, id);
+        status = job_start_hub(!one_machine, id);
     if (!problem)
         problem = plugin->broadcast(id, sizeof *id);
     if (problem)

@@ -26,11 +26,16 @@ int network_open(void) {
     carpool_engine_options options = {.struct_size = sizeof options,
                                       .listen = listen,
                                       .threads = THREADS,
-                                      .peer_timeout = CARPOOL_FOREVER};
+                                      .peer_timeout = CARPOOL_FOREVER,
+                                      .encrypt = job.encrypts};
     allow_more_fds((uint64_t)job.size * FDS_PER_PE);
     addresses = require_memory("shmem_init", (size_t)job.size, sizeof *addresses);
     peers = require_memory("shmem_init", (size_t)job.size, sizeof(carpool_peer *));
-    int status = carpool_private_engine_create(&options, job.id.key, &network_engine);
+    uint8_t key[ENGINE_KEY_SIZE];
+    memcpy(key, job.id.key, sizeof key);
+    int status = job.encrypts ? job_derive_key(&job.id, "the engines of a job", key) : 0;
+    if (status == 0)
+        status = carpool_private_engine_create(&options, key, &network_engine);
     if (status != 0)
         return status;
     text_copy(own, sizeof own, carpool_engine_address(network_engine));
@@ -98,7 +103,8 @@ static carpool_remote *open_remote(const char *call, zone *zone, int pe) {
         (!remote && carpool_remote_open(peers[pe], zone->name, CARPOOL_FOREVER, &remote) < 0))
         job_lose(call, pe);
     if (is_first && environment_wants_debugging())
-        warn(call, "PE %d is at %s, by %s", pe, addresses[pe], carpool_remote_transport(remote));
+        warn(call, "PE %d is at %s, by %s%s", pe, addresses[pe], carpool_remote_transport(remote),
+             carpool_peer_is_encrypted(peers[pe]) ? ", encrypted" : "");
     atomic_store_explicit(&zone->remotes[pe], remote, memory_order_release);
     pthread_mutex_unlock(&lock);
     return remote;

@@ -9,6 +9,7 @@
 
 #include "base/socket.h"
 #include "base/thread.h"
+#include "connection/connection.h"
 #include "protocol/gate.h"
 #include "transfer/engine/service.h"
 
@@ -18,7 +19,7 @@
 #define POLL_TIME (100 * MICROSECOND)
 
 /* For what a link has just received, and what a frame has in memory ahead of its header. */
-#define INBOX_SIZE (128 * KIB)
+#define INBOX_SIZE TLS_MOST_AHEAD
 #define FRAME_HEAD_ROOM 128
 
 typedef TAILQ_HEAD(request_queue, carpool_request) request_queue;
@@ -75,6 +76,8 @@ struct carpool_engine {
     uint64_t incarnation;
     char address[ADDRESS_CAPACITY];
     uint8_t key[PROOF_SIZE];
+    bool encrypts;
+    uint8_t tls_key[TLS_KEY_SIZE];
     unsigned thread_limit;
     instant peer_timeout;
     const service_set *services;

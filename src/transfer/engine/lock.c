@@ -96,6 +96,7 @@ void engine_unlock(carpool_engine *engine) {
     fd_close(&(int){atomic_load_explicit(&engine->event_fd, memory_order_relaxed)});
     pthread_mutex_destroy(&engine->lock);
     sodium_memzero(engine->key, sizeof engine->key);
+    sodium_memzero(engine->tls_key, sizeof engine->tls_key);
     free(engine);
 }
 

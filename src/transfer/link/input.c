@@ -167,12 +167,12 @@ static ssize_t receive_in_place(carpool_peer *peer, size_t *room) {
     return count;
 }
 
-const char *connection_failure(ssize_t result) {
-    if (result == 0 || result == -ECONNRESET || result == -EPIPE)
-        return "it has closed the connection or died";
-    if (result == -EFAULT)
-        return "registered memory has been freed or protected";
-    return result == -ETIMEDOUT ? "it has stopped answering" : "the network failed";
+/* A peer that does not encrypt is told, in the clear, that it must. */
+static void fail_to_receive(carpool_peer *peer, ssize_t result) {
+    frame_header refusal = {FRAME_HELLO, .status = EPROTONOSUPPORT};
+    if (result == -EPROTONOSUPPORT)
+        socket_send(peer->connection.fd, &refusal, sizeof refusal, NULL);
+    link_abandon(peer, connection_failure(result));
 }
 
 /* The last read of a round has all of the inbox; see connection_receive(). */
@@ -190,7 +190,7 @@ bool link_receive(carpool_peer *peer) {
         if (count == 0 || count == -ECONNRESET) {
             link_lose(peer);
         } else if (count < 0 && count != -EAGAIN) {
-            link_abandon(peer, connection_failure(count));
+            fail_to_receive(peer, count);
         } else if (count > 0) {
             peer->arrivals++;
             moved += (size_t)count + CALL_OVERHEAD;

@@ -144,9 +144,8 @@ static void close_socket(carpool_peer *peer) {
 }
 
 connection link_surrender(carpool_peer *peer) {
-    connection given = peer->connection;
+    connection given = connection_take(&peer->connection);
     unwatch(peer, given.fd);
-    peer->connection.fd = -1;
     peer->engine->handshakes--;
     peer->stage = LINK_ENDED;
     peer->end_reason = "it has become a data connection";
@@ -239,7 +238,7 @@ void link_end(carpool_peer *peer, const char *reason) {
         return;
     link_abandon(peer, reason);
     LOG(INFO, TRANSFER, "the connection with %s has ended: %s",
-        *peer->address ? peer->address : "an unknown peer", peer->end_reason);
+        *peer->address ? peer->address : "a peer on this machine", peer->end_reason);
     peer->engine->handshakes -= peer->stage < LINK_OPEN;
     peer->stage = LINK_ENDED;
     link_unmute(peer);
@@ -282,6 +281,10 @@ const char *carpool_peer_address(const carpool_peer *peer) {
 
 uint64_t carpool_peer_incarnation(const carpool_peer *peer) {
     return peer->incarnation;
+}
+
+bool carpool_peer_is_encrypted(const carpool_peer *peer) {
+    return peer->engine->encrypts && !peer->connection.local;
 }
 
 void carpool_peer_disconnect(carpool_peer *peer) {

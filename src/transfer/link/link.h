@@ -2,8 +2,8 @@
  * handle is a counted reference to it. */
 #pragma once
 
+#include "base/fork.h"
 #include "transfer/engine/engine.h"
-#include "transfer/link/connection.h"
 
 typedef struct frame {
     STAILQ_ENTRY(frame) link;

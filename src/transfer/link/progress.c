@@ -49,14 +49,27 @@ static instant review_handshakes(carpool_engine *engine, instant now) {
     return engine->accept_after ? MIN(next, engine->accept_after) : next;
 }
 
+/* Until its hello, a peer is known by where it connects from. */
+static bool take_connection(carpool_engine *engine, connection fresh) {
+    carpool_peer *peer = NULL;
+    if (!fresh.local)
+        tcp_tune(fresh.fd, engine->peer_timeout);
+    if (!fresh.local && engine->encrypts && connection_accept_tls(&fresh, engine->tls_key) < 0) {
+        connection_close(&fresh);
+        return false;
+    }
+    if (link_create(engine, fresh, &peer) != 0)
+        return false;
+    if (!fresh.local)
+        tcp_far_host(fresh.fd, peer->address, sizeof peer->address);
+    return true;
+}
+
 static void accept_one(carpool_engine *engine, bool local) {
     int fd =
         engine->handshakes < MAX_HANDSHAKES ? socket_accept(engine->listeners[!local]) : -EMFILE;
-    if (fd >= 0 && !local)
-        tcp_tune(fd, engine->peer_timeout);
     if (fd >= 0) {
-        engine->handshakes +=
-            link_create(engine, (connection){fd, local}, &(carpool_peer *){0}) == 0;
+        engine->handshakes += take_connection(engine, (connection){.fd = fd, .local = local});
     } else if (fd != -EAGAIN && fd != -ECONNABORTED) {
         watch_listeners(engine, EPOLL_CTL_DEL);
         engine->accept_after = clock_now() + ACCEPT_PAUSE;

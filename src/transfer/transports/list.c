@@ -66,3 +66,10 @@ int transport_find(const char *name, const transport **found) {
     *found = *each;
     return 0;
 }
+
+int transport_check(const carpool_engine *engine, const transport *forced) {
+    if (engine->encrypts && forced && forced->has_own_network)
+        return fail(ENOTSUP, "the transport \"%s\" is forced, but cannot encrypt; use tcp",
+                    forced->name);
+    return 0;
+}

@@ -15,13 +15,14 @@ ROUTES = {
     "tcp": (True, "127.0.0.1:0", "tcp", "tcp"),
     "tcp-ipv6": (False, "[::1]:0", "tcp", "tcp"),
     "tcp-unix": (False, None, "tcp", "tcp"),
+    "tcp-tls": (False, "127.0.0.1:0", "tcp", "tcp"),
     "ucx": (True, "127.0.0.1:0", "ucx", "ucx"),
 }
 MAIN_ROUTES = ["mapped", "copy", "tcp", "ucx"]
 
 SERVE = """
 import zlib
-engine = carpool.TransferEngine(listen)
+engine = carpool.TransferEngine(listen, **globals().get("options", {}))
 memory = np.from_dlpack(carpool.alloc(size)) if pooled else np.zeros(size, np.uint8)
 region = engine.register(memory, "kv", "rw")
 """
@@ -37,13 +38,15 @@ class Pair:
     def __init__(self, far, route):
         pooled, listen, self.forced, transport = ROUTES[route]
         self.far = far
-        far(SERVE, listen=listen, size=SIZE, pooled=pooled)
-        self.engine = carpool.TransferEngine()
+        self.options = {"encrypt": route == "tcp-tls"}
+        far(SERVE, listen=listen, size=SIZE, pooled=pooled, options=self.options)
+        self.engine = carpool.TransferEngine(**self.options)
         self.memory = noise(1)
         self.mine = self.engine.register(self.memory)
         self.peer = self.engine.connect(far("engine.address"), transport=self.forced)
         self.theirs = self.peer.region("kv")
         assert (self.theirs.transport, self.theirs.size) == (transport, SIZE)
+        assert self.peer.encrypted == self.options["encrypt"]
 
     def write(self, spans, **options):
         return self.peer.write(self.mine, self.theirs, spans, **options)

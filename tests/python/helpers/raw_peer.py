@@ -1,4 +1,4 @@
-"""Speaks version 1 of the peer protocol, as a released library would."""
+"""Speaks the peer protocol, as a released library would."""
 
 import contextlib
 import hashlib
@@ -8,7 +8,7 @@ import struct
 
 HELLO, PROOF, LOOKUP, GRANT = 1, 2, 3, 4
 WRITE, READ, NOTIFY, REPLY, ATOMIC, PING, PONG, ASK_KEY = 10, 11, 12, 13, 16, 18, 19, 23
-KINDS = 25
+BUNDLE, LARGE_PUT, RECEIPT, KINDS = 32, 33, 34, 35
 
 
 def header(kind, size, grant=1, value=0, count=0):

@@ -28,7 +28,7 @@ RING = ROOT / "examples" / "ring.c"
 
 @pytest.mark.parametrize(
     ("pes", "transport"),
-    [*((pes, "mapped") for pes in (1, 2, 3, 8)), *((pes, "tcp") for pes in (1, 2, 3, 4))],
+    [*((pes, "mapped") for pes in (1, 2, 3, 8)), *((pes, "tcp") for pes in (1, 2, 3, 5))],
 )
 def test_the_specification(cases, pes, transport):
     output, complaints = launch(
@@ -36,6 +36,21 @@ def test_the_specification(cases, pes, transport):
     )
     assert (passed_cases(output), complaints) == (written_cases(), "")
     assert output.splitlines()[-pes - 1 : -1] == ["mapped"] + [transport] * (pes - 1)
+
+
+def test_the_specification_when_one_pe_asks_for_encryption(cases):
+    asks = 'case $CARPOOL_LAUNCH in 1/*) export CARPOOL_ENCRYPT=1;; esac; exec "$@"'
+    options = {"CARPOOL_TRANSPORT": "tcp", "SHMEM_DEBUG": 1}
+    output, said = launch(4, "sh", "-c", asks, "sh", cases, *FAMILIES, **options)
+    assert passed_cases(output) == written_cases()
+    assert said.count("by tcp, encrypted") == said.count("by tcp") == 12
+
+
+def test_small_operations_take_no_memory_no_other_thread_and_few_sends(tmp_path):
+    frugal = build(tmp_path / "frugal", SOURCES / "programs" / "frugal.c", "-D_GNU_SOURCE")
+    first, second = launch(2, frugal, CARPOOL_TRANSPORT="tcp")[0].splitlines()
+    for allocations, sends in map(str.split, (first, second)):
+        assert int(allocations) == 0 and int(sends) < 100
 
 
 def test_the_specification_over_ucx(cases):

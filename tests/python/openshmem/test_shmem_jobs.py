@@ -2,6 +2,7 @@
 
 import os
 import pty
+import re
 import signal
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import carpool
-from hosts import Hosts
+from hosts import FAR, NEAR, Hosts
 from pes import (
     FAMILIES,
     LOCAL_MPIRUN,
@@ -280,12 +281,12 @@ def test_from_torchrun():
 
 
 @pytest.mark.parametrize(
-    ("placement", "transports"),
-    [("slot", "mapped mapped tcp tcp tcp"), ("node", "mapped tcp mapped tcp tcp")],
+    ("placement", "transports", "encrypt"),
+    [("slot", "mapped mapped tcp tcp tcp", 0), ("node", "mapped tcp mapped tcp tcp", 1)],
 )
-def test_the_specification_on_two_hosts(cases, spawn, folder, placement, transports):
+def test_the_specification_on_two_hosts(cases, spawn, folder, placement, transports, encrypt):
     job = Cluster(spawn, folder).begin(
-        2, 3, "--map-by", placement, cases, *FAMILIES, "say_transports"
+        2, 3, "--map-by", placement, cases, *FAMILIES, "say_transports", CARPOOL_ENCRYPT=encrypt
     )
     output, _ = finish(job)
     assert passed_cases(output) == written_cases()
@@ -314,3 +315,60 @@ def test_pes_on_two_hosts_name_the_one_that_died(spawn, victim):
     for pe, job in enumerate(jobs):
         _, complaints = finish(job, -9 if pe == victim else 1)
         assert pe == victim or f"PE {victim} has died" in complaints
+
+
+LISTEN_IN = """
+import ctypes, socket
+id = ctypes.create_string_buffer(256)
+assert ctypes.CDLL(path).shmemx_get_uniqueid(id) == 0
+tap = socket.socket(socket.AF_PACKET, socket.SOCK_RAW | socket.SOCK_NONBLOCK, socket.htons(3))
+tap.setsockopt(socket.SOL_SOCKET, 33, 2**24)  # SO_RCVBUFFORCE
+tap.bind(("cable", 0))
+"""
+HEARD = """
+heard = b""
+while __import__("select").select([tap], [], [], 0)[0]:
+    heard += tap.recv(2**17)
+"""
+TELL_A_SECRET = f"""if True:
+    import ctypes, sys
+    shmem, pe = ctypes.CDLL({LIBRARY!r}), int(sys.argv[1])
+    if shmem.shmemx_init_uniqueid(bytes.fromhex(sys.argv[2]), pe, 2):
+        sys.exit(2)
+    shmem.shmem_malloc.restype = ctypes.c_void_p
+    there = ctypes.c_void_p(shmem.shmem_malloc(8))
+    shmem.shmem_putmem(there, b"a secret", 8, 1 - pe)
+    shmem.shmem_barrier_all()
+    assert ctypes.string_at(there, 8) == b"a secret"
+"""
+
+
+def tapped_hosts(spawn, encrypt):
+    hosts = Hosts(spawn, CARPOOL_INTERFACE="cable", CARPOOL_ENCRYPT=str(encrypt))
+    hosts.near(LISTEN_IN, path=LIBRARY)
+
+    def start(pe, **variables):
+        command = sys.executable, "-c", TELL_A_SECRET, pe, hosts.near("id.raw").hex()
+        host = hosts.far if pe else hosts.near
+        return begin(*hosts.on(host), *command, CARPOOL_INTERFACE="", **variables)
+
+    return hosts, start
+
+
+@pytest.mark.parametrize("encrypt", [0, 1])
+def test_an_encrypted_job_hides_its_start_up_too(spawn, encrypt):
+    hosts, start = tapped_hosts(spawn, encrypt)
+    for job in [start(0), start(1)]:
+        finish(job)
+    hosts.near(HEARD)
+    name_and_ticket = hosts.near("id.raw[8:16], id.raw[16:32]")
+    for text in *name_and_ticket, b"a secret", f"{FAR}:".encode():
+        assert (text in hosts.near("heard")) == (not encrypt)
+
+
+def test_a_job_needs_the_users_secret_to_encrypt_and_never_falls_back(spawn, folder):
+    (folder / "other").write_text("another secret")
+    complaints = finish(tapped_hosts(spawn, 1)[1](1, CARPOOL_SECRET_FILE=folder / "other"), 2)[1]
+    assert re.search(f"the job at {NEAR}:.* has another secret", complaints)
+    complaints = finish(tapped_hosts(spawn, 0)[1](1, CARPOOL_ENCRYPT=1), 2)[1]
+    assert "PE 1" in complaints and "made the job's id" in complaints

@@ -11,6 +11,7 @@ import pytest
 
 import carpool
 from pairs import MAIN_ROUTES, ROUTES, SERVE
+from pes import FAMILIES, launch, passed_cases, written_cases
 from support import COMMAND, MIB, ROOT, command, eventually, listing, noise, row_of, used
 
 RELEASE = ROOT / "build" / "first-release"
@@ -148,3 +149,28 @@ def test_its_engine_cannot_touch_a_page_that_is_not_committed(start):
     with pytest.raises(OSError, match="refuses this access"):
         old("peer.write(mine, theirs, [(0, half, 8)]).wait()")
     assert new("kv.read()") == DATA[: 2 * MIB] + bytes(2 * MIB)
+
+
+def test_its_engine_is_refused_by_one_that_encrypts_and_named(start):
+    old = start("old")
+    old("engine = carpool.TransferEngine('127.0.0.1:0')")
+    with carpool.TransferEngine("127.0.0.1:0", encrypt=True) as new:
+        with pytest.raises(ConnectionError, match=f"{old('engine.address')}: it does not encrypt"):
+            new.connect(old("engine.address"))
+        with pytest.raises(ConnectionError):
+            old("engine.connect(address)", address=new.address)
+
+
+def launch_mixed(cases, *names, **options):
+    """PE 1 of 3 has the release's library."""
+    old = f"LD_LIBRARY_PATH={RELEASE}/carpool/lib"
+    script = f'case $CARPOOL_LAUNCH in 1/*) export {old};; esac; exec "$@"'
+    return launch(3, "sh", "-c", script, "sh", cases, *names, CARPOOL_TRANSPORT="tcp", **options)
+
+
+@pytest.mark.slow
+def test_its_pe_works_in_a_job_of_todays_unless_that_encrypts(cases):
+    output, _ = launch_mixed(cases, *FAMILIES)
+    assert passed_cases(output) == written_cases()
+    _, complaints = launch_mixed(cases, "rma", status=1, CARPOOL_ENCRYPT=1)
+    assert "must encrypt, but PE 1 has a release that cannot" in complaints

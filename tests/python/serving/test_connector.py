@@ -209,10 +209,9 @@ def test_between_two_hosts_until_their_cable_is_cut(spawn, folder):
     hosts, socket = Hosts(spawn), str(folder / "socket")
     other = Daemon("--pool", f"host={POOL}", prefix=hosts.on(hosts.far), CARPOOL_SOCKET=socket)
     on_far = {"prefix": hosts.on(hosts.far), "CARPOOL_VLLM": "1", "CARPOOL_SOCKET": socket}
-    far = serve("kv_producer", "60M", PATIENT | {"listen": f"{FAR}:0"}, **on_far)
-    near = serve(
-        "kv_consumer", "70M", {"timeout": 15}, prefix=hosts.on(hosts.near), CARPOOL_VLLM="1"
-    )
+    far = serve("kv_producer", "60M", PATIENT | {"listen": f"{FAR}:0", "encrypt": True}, **on_far)
+    on_near = {"prefix": hosts.on(hosts.near), "CARPOOL_VLLM": "1", "CARPOOL_ENCRYPT": "1"}
+    near = serve("kv_consumer", "70M", {"timeout": 15}, **on_near)
     try:
         far.wait(), near.wait()
         check_taken(near, offer(far))

@@ -89,7 +89,15 @@ def test_a_layout_that_splits_a_block_is_refused():
 
 
 @pytest.mark.parametrize(
-    "bad", [{"expires": 1}, {"expiry": 0}, {"timeout": "5"}, {"transport": "nixl"}, {"listen": 70}]
+    "bad",
+    [
+        {"expires": 1},
+        {"expiry": 0},
+        {"timeout": "5"},
+        {"transport": "nixl"},
+        {"listen": 70},
+        {"encrypt": "no"},
+    ],
 )
 def test_a_bad_setting_is_named(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):

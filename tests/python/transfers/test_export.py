@@ -12,6 +12,7 @@ import pytest
 
 import carpool
 from hosts import FAR, Hosts
+from relay import Relay
 from support import COMMAND, MIB, command, eventually, listing, noise, used
 
 ELSEWHERE = {"CARPOOL_NAMESPACE": "elsewhere"}
@@ -145,3 +146,13 @@ def test_mistakes_are_named(export, folder):
     assert "--listen" in command("export", "model", status=2)
     assert "in use" in command("export", "model", "--listen", address, status=1)
     assert "absent" in command("export", "absent", "--listen", "127.0.0.1:0", status=1)
+
+
+def test_an_encrypted_export_serves_only_those_who_encrypt(export):
+    carpool.publish("model", {"weight": b"secret weights. " * 100_000})
+    exporter = export("model", "--encrypt")
+    assert "only encrypted" in pull(exporter.address, "model", status=1)
+    relay = Relay(exporter.address)
+    assert exporter.checksum in pull(relay.address, "model", "--encrypt", CARPOOL_TRANSPORT="tcp")
+    relay.close()
+    assert sum(map(len, relay.streams.values())) > 1_600_000 and not relay.has_seen(b"secret")

@@ -236,7 +236,7 @@ def test_a_fence_ends_earlier_requests_and_admits_later_ones(pair):
 
 
 def test_a_fence_can_name_one_peer(pair):
-    with carpool.TransferEngine() as other:
+    with carpool.TransferEngine(**pair.options) as other:
         peer = other.connect(pair.peer.address, transport=pair.forced)
         fenced = peer.write(other.register(pair.memory), peer.region("kv"), ENDLESS)
         spared = pair.write([(0, 0, SIZE)] * 20)

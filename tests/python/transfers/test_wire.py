@@ -9,7 +9,22 @@ import time
 import pytest
 
 import carpool
-from raw_peer import ASK_KEY, KINDS, LOOKUP, PING, PONG, PROOF, READ, REPLY, WRITE, RawPeer, header
+from raw_peer import (
+    ASK_KEY,
+    BUNDLE,
+    KINDS,
+    LARGE_PUT,
+    LOOKUP,
+    PING,
+    PONG,
+    PROOF,
+    READ,
+    RECEIPT,
+    REPLY,
+    WRITE,
+    RawPeer,
+    header,
+)
 from support import MIB, eventually, fd_count
 
 
@@ -156,3 +171,61 @@ def test_malformed_frames_end_only_their_connection(engine):
     good.read(mine, theirs, [(0, 0, 8)]).wait()
     assert memory == bytes(8)
     eventually(lambda: fd_count() <= before)
+
+
+def entry(kind, offset, length, payload=b"", grant=1, operation=0):
+    return struct.pack("<QQIBB2x", grant, offset, length, kind, operation) + payload
+
+
+def put(offset, data, grant=1):
+    return entry(1, offset, len(data), data, grant)
+
+
+def add(offset, width=8, grant=1):
+    return entry(4, offset, width, struct.pack("<Q", 1), grant, operation=1)
+
+
+def test_a_bundle_is_applied_in_order_and_answered_only_if_it_asks(engine):
+    engine.register(memory := bytearray(16), "kv", "rw")
+    peer = joined(engine, b"kv")
+    peer.send(BUNDLE, put(0, b"abc"))
+    peer.send(LARGE_PUT, b"defgh", value=3)
+    peer.send(BUNDLE, add(0) + entry(2, 0, 2) + put(8, b"!"), value=1)
+    assert peer.receive() == (RECEIPT, 0, b"abcdefgh" + b"bb")
+    assert memory == b"bbcdefgh!" + bytes(7)
+
+
+@pytest.mark.parametrize(
+    ("bad", "code"),
+    [
+        (put(8191, b"xx"), errno.EINVAL),
+        (put(2**64 - 1, b"xx"), errno.EINVAL),
+        (put(0, b"x", grant=3), errno.ESTALE),
+        (entry(2, 0, 1, grant=2) + put(0, b"x", grant=2), errno.EACCES),
+        (add(0, grant=2), errno.EACCES),
+        (add(9), errno.EINVAL),
+        (add(8, width=2), errno.EPROTO),
+        (entry(1, 8, 8000), errno.EPROTO),
+        (entry(2, 0, 4096) + entry(2, 0, 1), errno.EPROTO),
+        (entry(9, 0, 1), errno.EPROTO),
+    ],
+    ids=lambda each: "" if isinstance(each, bytes) else None,
+)
+def test_nothing_behind_a_refused_entry_is_applied(engine, bad, code):
+    engine.register(memory := bytearray(8192), "kv", "rw")
+    engine.register(sealed := bytearray(8), "sealed")
+    peer = joined(engine, b"kv", b"sealed")
+    peer.send(BUNDLE, put(0, b"a") + bad + put(1, b"b"))
+    assert (peer.receive(), peer.receive()) == ((RECEIPT, code, b""), None)
+    assert memory + sealed == b"a" + bytes(8199)
+
+
+def test_a_large_put_stops_at_a_fence(engine):
+    region = engine.register(memory := bytearray(200_000), "kv", "rw")
+    peer = joined(engine, b"kv")
+    peer.socket.sendall(header(LARGE_PUT, len(memory)) + b"x" * 1000)
+    eventually(lambda: memory[999])
+    region.fence()
+    peer.socket.sendall(b"x" * 1000)
+    replies = list(iter(peer.receive, None))
+    assert replies[-1] == (RECEIPT, errno.ECANCELED, b"") and memory.count(b"x") == 1000

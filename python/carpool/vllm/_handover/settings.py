@@ -12,6 +12,7 @@ class Settings:
     transport: str | None = None
     expiry: float = 30.0
     timeout: float = 10.0
+    encrypt: bool = False
 
     @classmethod
     def read(cls, given: Mapping[str, Any]) -> "Settings":
@@ -21,6 +22,8 @@ class Settings:
                 raise ValueError(f"CarpoolConnector has no setting {name!r}; it has {known}")
             if name in ("expiry", "timeout"):
                 wanted, is_good = "a number of seconds", type(value) in (int, float) and value > 0
+            elif name == "encrypt":
+                wanted, is_good = "true or false", isinstance(value, bool)
             elif name == "transport":
                 choices = "mapped", "copy", "ucx", "tcp"
                 wanted, is_good = f"one of {choices}", str(value).strip().lower() in choices

@@ -46,7 +46,7 @@ int data_connections_pass(carpool_peer *peer) {
             fd_list_add(&frame->fds, ends[1]);
         else
             fd_close(&ends[1]);
-        data_connection_adopt(peer, (connection){ends[0], true});
+        data_connection_adopt(peer, (connection){.fd = ends[0], .local = true});
     }
     return 0;
 }
@@ -56,7 +56,7 @@ bool on_data_connection(carpool_peer *peer, frame *frame) {
         link_abandon(peer, NO_ROOM);
     if (!frame->fds.count || peer->data_connections >= 2 * peer->data_connection_limit)
         return false;
-    data_connection_adopt(peer, (connection){fd_list_take(&frame->fds), true});
+    data_connection_adopt(peer, (connection){.fd = fd_list_take(&frame->fds), .local = true});
     return true;
 }
 

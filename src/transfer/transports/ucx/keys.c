@@ -18,11 +18,14 @@ void ucx_detach(carpool_remote *remote) {
 
 int ucx_attach(carpool_remote *remote, instant deadline) {
     carpool_peer *peer = remote->peer;
+    if (peer->engine->encrypts)
+        return fail(ENOTSUP, "it cannot encrypt");
     if (!peer->forced && !(peer->flags_of_both & HELLO_RDMA))
         return fail(ENOTSUP, "it is for two machines that both have an active RDMA port");
     if (!ucx_is_allowed(peer))
-        return fail(ENOTSUP, "the peer refuses it: it is another user, or is set to another "
-                             "transport");
+        return fail(ENOTSUP,
+                    "the peer refuses it: it is another user, encrypts, or is set to another "
+                    "transport");
     ucx_remote *own = *attachment_of(remote) = calloc(1, sizeof *own);
     if (!own)
         return fail_no_memory();

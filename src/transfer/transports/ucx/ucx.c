@@ -21,7 +21,7 @@ static uint32_t hello_flags(const carpool_engine *engine, const connection *conn
     bool untrusted = connection->local
                          ? unix_credentials(connection->fd, &who) < 0 || who.uid != geteuid()
                          : tcp_is_to_self(connection->fd);
-    if (untrusted || (forced && forced != &ucx_transport))
+    if (untrusted || engine->encrypts || (forced && forced != &ucx_transport))
         return HELLO_REFUSES_UCX;
     return (forced ? HELLO_WANTS_UCX : 0) |
            (ucx_engine_of(engine)->has_rdma && !connection->local ? HELLO_RDMA : 0);
@@ -65,6 +65,7 @@ transport ucx_transport = {
                 .progress = progress,
                 .end_link = ucx_end},
     .name = "ucx",
+    .has_own_network = true,
     .chunk_limit = WINDOW_SLOT_SIZE,
     .hello_flags = hello_flags,
     .fence = fence,
