@@ -1,5 +1,6 @@
-add_library(bench_bare MODULE ${PROJECT_SOURCE_DIR}/src/bench/blocks.c)
-target_link_libraries(bench_bare PRIVATE Threads::Threads)
+add_library(bench_bare MODULE ${PROJECT_SOURCE_DIR}/src/bench/blocks.c sockets.c)
+target_link_libraries(bench_bare PRIVATE PkgConfig::openssl Threads::Threads)
+add_executable(bench_delay delay.c)
 
 if(ucx_FOUND)
   add_executable(bench_small small.c)

@@ -5,12 +5,14 @@ import mmap
 import os
 import socket
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import numpy as np
 
 import carpool
 from harness import BUILD
+from paths import Place
 
 SIZE = 384 * 2**20
 THREADS = min(len(os.sched_getaffinity(0)), 8)  # as many as an engine has
@@ -19,11 +21,18 @@ HUGE_PAGE = 2**21
 Move = Callable[[], object]
 
 
+@cache
+def bare() -> ctypes.CDLL:
+    return ctypes.CDLL(str(BUILD / "lib" / "libbench_bare.so"))
+
+
 class End:
     """Ordinary memory in huge pages, the same for every contender."""
 
-    def __init__(self, settings: dict[str, str]) -> None:
-        os.environ.update(settings)
+    def __init__(self, settings: dict[str, str], place: Place) -> None:
+        place.enter()
+        os.environ.update(settings, UCX_NET_DEVICES=place.device)
+        self.host = place.host
         mapping = mmap.mmap(-1, SIZE + HUGE_PAGE, flags=mmap.MAP_PRIVATE)
         mapping.madvise(mmap.MADV_HUGEPAGE)
         whole = np.frombuffer(mapping, np.uint8)
@@ -61,7 +70,7 @@ class End:
 
 class Carpool(End):
     def listen(self) -> str:
-        self.engine = carpool.TransferEngine("127.0.0.1:0")
+        self.engine = carpool.TransferEngine(f"{self.host}:0")
         self.mine = self.engine.register(self.words, "kv", "rw")
         return self.engine.address
 
@@ -71,6 +80,8 @@ class Carpool(End):
         self.theirs = self.peer.region("kv")
         if self.theirs.transport != os.environ["CARPOOL_TRANSPORT"]:
             raise RuntimeError(f"the transport is {self.theirs.transport}")
+        if self.peer.encrypted != ("CARPOOL_ENCRYPT" in os.environ):
+            raise RuntimeError("it does not encrypt as it was told")
 
     def plan(self, write: bool, size: int, local: np.ndarray, remote: np.ndarray) -> Move:
         post = self.peer.write_blocks if write else self.peer.read_blocks
@@ -81,8 +92,10 @@ class Carpool(End):
 class Bare(End):
     """Both ends are told which blocks to move, and when."""
 
+    function = "bare_stream"
+
     def listen(self) -> tuple[str, int]:
-        self.server = socket.create_server(("127.0.0.1", 0))
+        self.server = socket.create_server((self.host, 0))
         return self.server.getsockname()
 
     def connect(self, target: tuple[str, int] | None) -> None:
@@ -92,15 +105,62 @@ class Bare(End):
         ]
         for each in self.sockets:
             each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.streams = np.array([each.fileno() for each in self.sockets], np.intc)
 
     def plan(self, write: bool, size: int, local: np.ndarray, remote: np.ndarray) -> Move:
-        stream = ctypes.CDLL(str(BUILD / "lib" / "libbench_bare.so")).bare_stream
+        stream = getattr(bare(), self.function)
         stream.argtypes = [*[ctypes.c_size_t] * 3, ctypes.c_bool, ctypes.c_size_t, ctypes.c_int]
         blocks = self.address + local * size
-        fds = np.array([each.fileno() for each in self.sockets], np.intc)
         return lambda: stream(
-            blocks.ctypes.data, len(blocks), size, write, fds.ctypes.data, THREADS
+            blocks.ctypes.data, len(blocks), size, write, self.streams.ctypes.data, THREADS
         )
+
+
+class BareTls(Bare):
+    function = "tls_stream"
+
+    def connect(self, target: tuple[str, int] | None) -> None:
+        super().connect(target)
+        bare().tls_open.restype = ctypes.c_void_p
+        self.streams = np.array(
+            [bare().tls_open(int(fd), bool(target)) for fd in self.streams], "P"
+        )
+
+
+class Words(Carpool):
+    """Reads a word through its engine or over a second socket, perhaps beside a bulk read."""
+
+    def open_socket(self, target: tuple[str, int] | None) -> tuple[str, int]:
+        self.server = (
+            socket.create_connection(target) if target else socket.create_server((self.host, 0))
+        )
+        return self.server.getsockname()
+
+    def accept_socket(self, is_target: bool) -> None:
+        self.socket = self.server.accept()[0] if is_target else self.server
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+    def begin_bulk(self) -> None:
+        half = SIZE // 2
+        self.bulk = self.peer.read(
+            self.mine, self.theirs, [(half, half, half)] * 10_000, deadline=None
+        )
+
+    def end_bulk(self) -> None:
+        if self.bulk.done():
+            raise RuntimeError("the bulk transfer has ended too soon")
+        self.bulk.cancel()
+
+    def read(self, index: int, repeats: int) -> int:
+        spans = [(0, 8 * index, 8)]
+        for _ in range(repeats):
+            self.peer.read(self.mine, self.theirs, spans).wait()
+        return int(self.words[0])
+
+    def trade(self, index: int, repeats: int, asks: bool, spins: bool) -> int:
+        words, index = ctypes.c_void_p(self.address), ctypes.c_uint64(index)
+        bare().trade_words(self.socket.fileno(), words, index, asks, spins, repeats)
+        return int(self.words[0])
 
 
 class NixlAgent:
@@ -163,11 +223,11 @@ class Mooncake(End):
         from mooncake.engine import TransferEngine
 
         self.engine = TransferEngine()
-        if self.engine.initialize("127.0.0.1", "P2PHANDSHAKE", "tcp", "") or (
+        if self.engine.initialize(self.host, "P2PHANDSHAKE", "tcp", "") or (
             self.engine.register_memory(self.address, SIZE)
         ):
             raise RuntimeError("Mooncake does not start")
-        return f"127.0.0.1:{self.engine.get_rpc_port()}", self.address
+        return f"{self.host}:{self.engine.get_rpc_port()}", self.address
 
     def connect(self, target: tuple[str, int]) -> None:
         self.listen()

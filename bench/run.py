@@ -28,6 +28,9 @@ SUITES = (
     "blocks",
     "small",
     "tcp",
+    "beside_bulk",
+    "encrypted",
+    "tcp_delayed",
     "crowd",
     "attach",
     "load",
@@ -47,6 +50,7 @@ SUITES = (
     "shares",
     "shmem",
     "shmem_tcp",
+    "shmem_delayed",
 )
 
 

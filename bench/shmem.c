@@ -96,15 +96,6 @@ static void random_adds(long *words, long count) {
     scatter(count, 1);
 }
 
-static void put_and_quiet(long *words, long count) {
-    for (long i = 0; me == 0 && i < count; i++) {
-        shmem_long_p(words, i, 1);
-        shmem_quiet();
-    }
-    shmem_barrier_all();
-    require(me == 0 || words[0] == count - 1);
-}
-
 static void big_put(long *words, long count) {
     (void)words;
     for (long i = 0; me == 0 && i < count; i++) {
@@ -151,10 +142,10 @@ static void big_sum(long *words, long count) {
 static const struct {
     const char *name;
     void (*run)(long *words, long count);
-} works[] = {{"latency", put_latency}, {"rate", put_rate},      {"get", get},
-             {"add", fetch_add},       {"big_put", big_put},    {"barrier", barrier},
-             {"sum", small_sum},       {"big_sum", big_sum},    {"puts", random_puts},
-             {"adds", random_adds},    {"quiet", put_and_quiet}};
+} works[] = {{"latency", put_latency}, {"rate", put_rate},   {"get", get},
+             {"add", fetch_add},       {"big_put", big_put}, {"barrier", barrier},
+             {"sum", small_sum},       {"big_sum", big_sum}, {"puts", random_puts},
+             {"adds", random_adds}};
 
 /* Doubles the count until the work takes long enough. */
 static double measure(void (*run)(long *, long), long *words) {

@@ -7,6 +7,7 @@
 
 #include "carpool_shmem/constants.h"
 #include "carpool_shmem/lists.h"
+#include "carpool_shmem/shmem4py.h"
 
 #include <stddef.h>
 #include <stdint.h>

@@ -12,6 +12,8 @@
 #include <unistd.h>
 
 #define SPIN (20 * MICROSECOND)
+#define SLICE (700 * MICROSECOND)
+#define LONGEST_SLEEPY (250 * MILLISECOND)
 #define INTERRUPT_INTERVAL (50 * MILLISECOND)
 
 instant clock_now(void) {
@@ -92,6 +94,24 @@ int wait_backoff(unsigned *round, instant deadline) {
     return wait_check_interrupt();
 }
 
+static _Thread_local struct { instant until, length; } sleepy;
+
+/* Finding out costs a slice, so the while doubles for as long as nothing changes. */
+instant wait_yield(instant now) {
+    sched_yield();
+    instant took = clock_now() - now;
+    if (took > SLICE) {
+        bool is_again = now < sleepy.until + sleepy.length;
+        sleepy.length = MIN(is_again ? 2 * sleepy.length : 8 * SLICE, LONGEST_SLEEPY);
+        sleepy.until = now + took + sleepy.length;
+    }
+    return took;
+}
+
+bool wait_should_sleep(instant now) {
+    return now < sleepy.until;
+}
+
 uint32_t bell_read(bell *bell) {
     /* Acquire, pairs with the increment in ring(). */
     return atomic_load_explicit(&bell->rings, memory_order_acquire);
@@ -113,9 +133,9 @@ void bell_ring_one(bell *bell) {
 }
 
 int bell_wait(bell *bell, uint32_t seen, instant deadline) {
-    instant spin_until = clock_now() + SPIN;
-    while (bell_read(bell) == seen && clock_now() < MIN(spin_until, deadline))
-        sched_yield();
+    instant now = clock_now(), spin_until = MIN(now + SPIN, deadline);
+    while (bell_read(bell) == seen && now < spin_until && !wait_should_sleep(now))
+        now += wait_yield(now);
     while (bell_read(bell) == seen) {
         if (clock_now() >= deadline)
             return -ETIMEDOUT;

@@ -37,6 +37,11 @@ int wait_for_mutex(pthread_mutex_t *mutex, instant deadline);
  * starts at 0. */
 int wait_backoff(unsigned *round, instant deadline);
 
+/* Yields, and gives how long that took. If it was a time slice, a busy thread shares the processor,
+ * and only a sleeper gets ahead of that: this thread should then not poll for a while. */
+instant wait_yield(instant now);
+bool wait_should_sleep(instant now);
+
 /* Lets threads sleep until something changes. Read the bell, check the condition, then wait with
  * what was read: a ring in between is not lost. Zero is a valid initial state. */
 typedef struct bell {

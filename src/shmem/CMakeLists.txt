@@ -5,7 +5,7 @@ set(headers ${PROJECT_SOURCE_DIR}/include/carpool-shmem)
 add_library(carpool_hub OBJECT job/hub.c job/id.c)
 
 folder_sources(sources .)
-list(FILTER sources EXCLUDE REGEX "/(job/hub|job/id|launch/oshrun|pmix/plugin)\\.c$")
+list(FILTER sources EXCLUDE REGEX "/(job/hub|job/id|launch/oshrun|pmix/[a-z]+)\\.c$")
 set(kernel ${headers}/carpool_shmem/kernel)
 set(prelude ${headers}/carpool_shmem/constants.h ${kernel}/layout.h ${kernel}/builtins.h
     ${CMAKE_CURRENT_SOURCE_DIR}/kernels/layer.cl ${kernel}/ring.h ${kernel}/operations.h
@@ -39,7 +39,7 @@ endif()
 
 pkg_check_modules(pmix NO_CMAKE_PATH IMPORTED_TARGET pmix)
 if(pmix_FOUND)
-  add_library(carpool_pmix MODULE pmix/plugin.c)
+  add_library(carpool_pmix MODULE pmix/absence.c pmix/plugin.c)
   target_link_libraries(carpool_pmix PRIVATE PkgConfig::pmix)
   set_target_properties(carpool_pmix PROPERTIES OUTPUT_NAME carpool-pmix SUFFIX .so.1)
   if(NOT DEFINED CMAKE_INSTALL_RPATH_USE_LINK_PATH) # a site's PMIx is often in a folder of its own
@@ -53,6 +53,15 @@ add_executable(carpool-oshrun launch/oshrun.c ../base/process_state.c)
 target_link_libraries(carpool-oshrun PRIVATE carpool_hub carpool_base)
 
 file(RELATIVE_PATH include_from_bin ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+# The standard names have a folder of their own, where they shadow no other implementation's.
+set(standard_folder ${CMAKE_INSTALL_LIBDIR}/carpool-shmem/bin)
+file(RELATIVE_PATH bin_from_standard ${CMAKE_INSTALL_FULL_LIBDIR}/carpool-shmem/bin
+     ${CMAKE_INSTALL_FULL_BINDIR})
+foreach(name oshcc oshc++ oshrun)
+  configure_file(launch/standard-name.in ${PROJECT_BINARY_DIR}/${standard_folder}/${name} @ONLY)
+  install(PROGRAMS ${PROJECT_BINARY_DIR}/${standard_folder}/${name} DESTINATION ${standard_folder})
+endforeach()
+
 function(add_wrapper name variable compiler)
   configure_file(launch/oshcc.in ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/${name} @ONLY)
   install(PROGRAMS ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}/${name} TYPE BIN)
@@ -63,12 +72,12 @@ file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_INCLUDEDIR})
 file(CREATE_LINK ${headers} ${PROJECT_BINARY_DIR}/${CMAKE_INSTALL_INCLUDEDIR}/carpool-shmem SYMBOLIC)
 
 install(DIRECTORY ${headers} TYPE INCLUDE)
+install(TARGETS carpool-oshrun)
 if(SKBUILD)
   install(TARGETS carpool_shmem LIBRARY NAMELINK_SKIP)
   install(TARGETS carpool-oshrun DESTINATION ${SKBUILD_SCRIPTS_DIR}) # it needs no other file
 else()
   install(TARGETS carpool_shmem EXPORT carpool)
-  install(TARGETS carpool-oshrun)
   configure_file(${PROJECT_SOURCE_DIR}/packaging/carpool-shmem.pc.in carpool-shmem.pc @ONLY)
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/carpool-shmem.pc
           DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

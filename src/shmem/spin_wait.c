@@ -14,7 +14,6 @@
 
 #define SPINS 256
 #define SWITCH (2 * MICROSECOND) /* a yield that takes this long has let another thread run */
-#define SLICE (700 * MICROSECOND)
 #define CALM_YIELDS 8
 #define WAKEFUL (2 * MILLISECOND)
 #define WAKEFUL_FOR_NETWORK (10 * MILLISECOND)
@@ -25,21 +24,17 @@
 static _Thread_local __attribute__((tls_model("initial-exec"))) struct {
     unsigned crowded; /* yields to come before it spins again */
     unsigned failed_tests;
-    instant sleeps_until;
 } own;
 
 static void yield(instant now) {
-    sched_yield();
-    instant took = clock_now() - now;
-    own.crowded = took > SWITCH ? CALM_YIELDS : own.crowded - (own.crowded > 0);
-    own.sleeps_until = took > SLICE ? now + MIN(8 * took, 50 * MILLISECOND) : 0;
+    own.crowded = wait_yield(now) > SWITCH ? CALM_YIELDS : own.crowded - (own.crowded > 0);
 }
 
 /* Gives how long to sleep, or 0. */
 static instant take_stock(spin_wait *wait, instant now, instant wakeful) {
     wait->since = wait->since ? wait->since : now;
     wait->waited = now - wait->since;
-    if (now - MAX(wait->since, wait->heard_at) <= wakeful && now >= own.sleeps_until)
+    if (now - MAX(wait->since, wait->heard_at) <= wakeful && !wait_should_sleep(now))
         return 0;
     job_exit_if_ending();
     return MIN(wait->waited / 64 + 1, LONGEST_SLEEP);

@@ -6,6 +6,7 @@
 #include "transfer/handshake.h"
 #include "transfer/link/link.h"
 
+#include <errno.h>
 #include <string.h>
 
 #define WORD UINT64_C(0x1122334455667788)

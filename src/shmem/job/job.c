@@ -253,6 +253,7 @@ static void announce(int status, end_cause cause) {
 }
 
 void job_give_up(void) {
+    launch_give_up();
     announce(1, END_ERROR);
     disconnect();
 }

@@ -23,6 +23,9 @@ int launch_find(job_id *id, int *me, int *size);
 /* Before an _exit(0), which the launcher would otherwise take for a failure. */
 void launch_finish(void);
 
+/* After a failure to start, of which the hub may not have heard. */
+void launch_give_up(void);
+
 /* Starts a hub on a thread of this process. */
 int job_start_hub(bool for_other_machines, job_id *id);
 

@@ -19,6 +19,11 @@ void launch_finish(void) {
         plugin->finish();
 }
 
+void launch_give_up(void) {
+    if (plugin)
+        plugin->give_up();
+}
+
 /* All that PMIx carries is the job's id. */
 static int ask_pmix(job_id *id, int *me, int *size) {
     char path[PATH_MAX];

@@ -11,4 +11,5 @@ typedef struct pmix_plugin {
     const char *(*start)(int *rank, int *size, bool *one_machine);
     const char *(*broadcast)(void *bytes, size_t size); /* from rank 0 */
     void (*finish)(void);                               /* exit() does this too */
+    void (*give_up)(void); /* if the process then exits with a failure, the whole job ends */
 } pmix_plugin;

@@ -164,10 +164,11 @@ void task_pool_set_up(task_pool *pool, carpool_engine *engine, const char *name,
 bool task_pool_add(task_pool *pool, task *task);
 
 /* These release the lock while they wait. See bell_wait() and wait_backoff(). The last is for a
- * thread that polls, and lets others have the lock and the processor. */
+ * thread that polls, and lets others have the lock and the processor; it gives whether it has
+ * yielded that. */
 int engine_wait(carpool_engine *engine, bell *bell, instant deadline);
 int engine_backoff(carpool_engine *engine, unsigned *round, instant deadline);
-void engine_pause(carpool_engine *engine);
+bool engine_pause(carpool_engine *engine);
 
 /* For between polls that found work. It keeps the processor unless a thread waits for the lock: on
  * a busy machine, each yield would give another program a whole time slice. */

@@ -131,15 +131,14 @@ void engine_offer_lock(carpool_engine *engine) {
 
 /* A yield adds to latency, and is needed only if another thread wants this processor. That shows in
  * how long the last one took. */
-void engine_pause(carpool_engine *engine) {
+bool engine_pause(carpool_engine *engine) {
     static _Thread_local unsigned polls_left;
     engine_release(engine);
-    if (polls_left-- == 0) {
-        instant began = clock_now();
-        sched_yield();
-        polls_left = clock_now() - began > CROWDED_YIELD ? 0 : POLLS_PER_YIELD;
-    }
+    bool yields = polls_left-- == 0;
+    if (yields)
+        polls_left = wait_yield(clock_now()) > CROWDED_YIELD ? 0 : POLLS_PER_YIELD;
     lock_after_contenders(engine);
+    return yields;
 }
 
 typedef struct thread_start_up {

@@ -79,6 +79,17 @@ void muting_note_poll(carpool_peer *peer, instant now) {
         plan_review(engine, now, engine->muted_count == 1);
 }
 
+bool muting_begin_doze(carpool_peer *peer, instant now) {
+    if (peer->asked || now - peer->asked_at <= QUIET || peer == peer->engine->served ||
+        peer->connection.local)
+        return false;
+    peer->polled_run = MUTE_RUN;
+    peer->polled_at = now;
+    link_set_muted(peer, true);
+    plan_review(peer->engine, now, peer->engine->muted_count == 1);
+    return true;
+}
+
 /* What is there just after a neglect has waited for half of it, on average. */
 bool muting_note_frame(carpool_peer *peer, bool is_awaited) {
     carpool_engine *engine = peer->engine;

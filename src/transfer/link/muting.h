@@ -12,8 +12,10 @@
 int muting_start(carpool_engine *engine);
 void muting_review(carpool_engine *engine);
 
-/* engine_progress() has found something on the link. */
+/* A thread that polls this one link has found something on it; or wants to sleep on it, for less
+ * than half a millisecond, which it may only if the second gives true. */
 void muting_note_poll(carpool_peer *peer, instant now);
+bool muting_begin_doze(carpool_peer *peer, instant now);
 
 /* A small frame has come; if `is_awaited`, the peer waits for its answer. Gives whether a waiter is
  * driving the engine now. */

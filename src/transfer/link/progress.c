@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "transfer/link/muting.h"
 
+#include <poll.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/syscall.h>
@@ -14,6 +15,8 @@
 #define ACCEPT_PAUSE (10 * MILLISECOND)
 #define POLLS_PER_CLOCK 8
 #define POLLS_PER_ROUND 32
+#define LONGEST_DOZE (400 * MICROSECOND)
+#define DOZE_TIME (5 * MILLISECOND) /* in all */
 
 static bool watch_listeners(carpool_engine *engine, int operation) {
     bool done = true;
@@ -125,36 +128,61 @@ static void serve_the_rest(carpool_engine *engine, unsigned polls, instant now) 
         timers_run(engine, now);
 }
 
-void engine_progress(carpool_engine *engine, carpool_peer *awaited, bool (*is_done)(void *context),
-                     void *context, instant deadline) {
+/* Sleeps on the link itself, which saves the progress thread's wake. Another thread that read the
+ * answer could not end that sleep, so it is short, and only for the link's one request. */
+static bool doze(carpool_peer *peer, instant now, instant deadline) {
+    if (peer->waits != 1 || now >= deadline || !muting_begin_doze(peer, now))
+        return false;
+    carpool_engine *engine = peer->engine;
+    struct pollfd socket = {peer->connection.fd, POLLIN, 0};
+    engine_release(engine);
+    ppoll(&socket, 1, &(struct timespec){.tv_nsec = MIN(deadline - now, LONGEST_DOZE)}, NULL);
+    engine_lock(engine);
+    return true;
+}
+
+void progress_await(carpool_engine *engine, carpool_peer *peer, bool (*is_done)(void *context),
+                    void *context, instant deadline) {
+    instant now = clock_now(), polls_until = MIN(deadline, now + POLL_TIME);
+    deadline = MIN(deadline, now + DOZE_TIME);
+    for (unsigned polls = 1; !is_done(context) && !peer->end_reason; polls++) {
+        if (link_receive(peer) && !peer->end_reason)
+            muting_note_poll(peer, now);
+        if (is_done(context))
+            return;
+        if (now < polls_until && !wait_should_sleep(now)) {
+            bool has_yielded = engine_pause(engine);
+            now = has_yielded || polls % POLLS_PER_CLOCK == 0 ? clock_now() : now;
+        } else if (doze(peer, now, deadline)) {
+            now = clock_now();
+        } else {
+            link_unmute(peer);
+            return;
+        }
+    }
+}
+
+/* Follows progress_expect_more(), until POLL_TIME passes without a byte. */
+static void poll_served(carpool_engine *engine) {
     instant now = clock_now(), heard_at = now;
     const carpool_peer *last = NULL; /* only compared */
-    for (unsigned polls = 1; !is_done(context); polls++) {
-        carpool_peer *peer = awaited ? awaited : engine->served;
-        if (!peer || (awaited && peer->end_reason))
-            return;
+    for (unsigned polls = 1; engine->served; polls++) {
+        carpool_peer *peer = engine->served;
         heard_at = peer == last ? heard_at : now;
         last = peer;
+        if (now >= heard_at + POLL_TIME || wait_should_sleep(now)) {
+            link_unmute(peer);
+            engine->served = NULL;
+            return;
+        }
         if (link_receive(peer) && !peer->end_reason) {
             muting_note_poll(peer, now);
             heard_at = now;
         }
-        if (is_done(context))
-            return;
-        if (now >= MIN(deadline, heard_at + POLL_TIME)) {
-            link_unmute(peer);
-            engine->served = awaited || engine->served != peer ? engine->served : NULL;
-            return;
-        }
-        engine_pause(engine);
-        now = polls % POLLS_PER_CLOCK ? now : clock_now();
-        if (!awaited)
-            serve_the_rest(engine, polls, now);
+        bool has_yielded = engine_pause(engine);
+        now = has_yielded || polls % POLLS_PER_CLOCK == 0 ? clock_now() : now;
+        serve_the_rest(engine, polls, now);
     }
-}
-
-static bool expects_nothing(void *engine) {
-    return !((carpool_engine *)engine)->served;
 }
 
 static void close_fds(carpool_engine *engine) {
@@ -172,7 +200,7 @@ static void *serve(void *context) {
         poller_wait(engine, &engine->poller, &(struct epoll_event){0}, 1,
                     timers_run(engine, clock_now()));
         progress_run(engine);
-        engine_progress(engine, NULL, expects_nothing, engine, NEVER);
+        poll_served(engine);
     }
     close_fds(engine);
     engine->references--;

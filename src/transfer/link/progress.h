@@ -15,8 +15,7 @@ bool progress_run(carpool_engine *engine);
  * would double its latency. So unless a waiter is driving, the progress thread polls this link. */
 void progress_expect_more(carpool_peer *peer);
 
-/* Polls a link until `is_done`, the deadline, or POLL_TIME without a byte; it releases the lock in
- * between. `awaited` must be valid until `is_done`. If it is NULL, this follows
- * progress_expect_more(), and serves the other links and the timers too. */
-void engine_progress(carpool_engine *engine, carpool_peer *awaited, bool (*is_done)(void *context),
-                     void *context, instant deadline);
+/* Reads a link until `is_done`, the deadline, or some milliseconds: by polling for POLL_TIME, and
+ * then in short sleeps. It releases the lock in between. `peer` must be valid until `is_done`. */
+void progress_await(carpool_engine *engine, carpool_peer *peer, bool (*is_done)(void *context),
+                    void *context, instant deadline);

@@ -6,10 +6,9 @@
 /* Gives 0 once the request has ended. */
 static int await_end(carpool_request *request, instant deadline) {
     if (request->polled) {
-        instant until = MIN(deadline, request->deadline), limit = clock_now() + POLL_TIME;
         engine_lock(request->engine);
-        engine_progress(request->engine, request->peer, request_is_over, request,
-                        MIN(until, limit));
+        progress_await(request->engine, request->peer, request_is_over, request,
+                       MIN(deadline, request->deadline));
         engine_release(request->engine);
     }
     for (bool overdue = false;;) {

@@ -1,7 +1,9 @@
 """OpenSHMEM's routines and memory. The cases themselves are in tests/shmem."""
 
+import os
 import re
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -188,3 +190,34 @@ def test_the_library_exports_its_headers_and_nothing_else(tmp_path):
     library = Path(carpool.__file__).parent / "lib" / "libcarpool-shmem.so.1"
     symbols = subprocess.check_output(["nm", "-D", "--defined-only", library], text=True)
     assert len(declared) > 3000 and set(re.findall(r" [TW] (?!carpool_)(\w+)", symbols)) == declared
+
+
+def standard_path():
+    folder = finish(begin(TOOLS / "carpool-oshcc", "--showme:bindir"))[0].strip()
+    return f"{folder}:{os.environ['PATH']}"
+
+
+def test_the_standard_names_are_in_a_folder_of_their_own(tmp_path):
+    orders = (
+        f"oshcc {RING} -o a && oshc++ -x c++ {RING} -o b && oshrun -np 2 ./a && oshrun -n 3 ./b"
+    )
+    output, _ = finish(begin("sh", "-c", f"cd {tmp_path} && {orders}", PATH=standard_path()))
+    assert output == "2 PEs were sent 3 in all\n3 PEs were sent 6 in all\n"
+    assert not (TOOLS / "oshcc").exists()
+
+
+@pytest.mark.timeout(600)
+def test_shmem4py_installs_as_the_manual_says(tmp_path):
+    (recipe,) = re.findall(".*pip install shmem4py.*", (ROOT / "docs" / "openshmem.md").read_text())
+    quickly = {"CFLAGS": "-O0 -w", "PIP_NO_CACHE_DIR": "1"}
+    path = f"{TOOLS}:{os.environ['PATH']}"
+    order = f"{recipe} --target {tmp_path}"
+    subprocess.run(order, shell=True, check=True, env={**os.environ, **quickly, "PATH": path})
+    code = """if True:
+        from shmem4py import shmem
+        me, count, total = shmem.my_pe(), shmem.zeros(1, "l"), shmem.zeros(1, "l")
+        shmem.atomic_add(count, me + 1, (me + 1) % 3)
+        shmem.barrier_all()
+        shmem.sum_reduce(total, count, team=shmem.TEAM_WORLD.split_strided(0, 1, 3))
+        print(total[0], end="")"""
+    assert launch(3, sys.executable, "-c", code, PYTHONPATH=tmp_path)[0] == "666"

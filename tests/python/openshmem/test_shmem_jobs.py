@@ -97,6 +97,25 @@ def test_a_pe_that_never_initializes_does_not_hang_the_others(cases, code, words
     assert "PE 1 exited" in complaints and words in complaints
 
 
+@pytest.mark.parametrize("far_pes", [0, 1, 2])
+def test_nor_does_it_under_mpirun(cases, spawn, folder, far_pes):
+    """mpirun notices by itself only if the others have got that far first."""
+    gone = folder / "gone"
+    wait = f"until [ -e {gone} ]; do sleep 0.1; done; sleep 0.5"
+    script = folder / "script"
+    script.write_text(f"[ $PMIX_RANK = 2 ] && exec touch {gone}; {wait}; exec {cases} rma")
+    if far_pes:
+        job = Cluster(spawn, folder).begin(3 - far_pes, far_pes, "sh", script)
+    else:
+        job = begin(*LOCAL_MPIRUN, "-np", 3, "sh", script)
+    assert "PE 2 exited, but others wait for it" in finish(job, 1)[1]
+
+
+def test_a_pe_that_is_only_late_is_waited_for(cases):
+    script = f"[ $PMIX_RANK = 1 ] && sleep 2; exec {cases} say_transports"
+    finish(begin(*LOCAL_MPIRUN, "-np", 2, "sh", "-c", script))
+
+
 @both_transports
 @pytest.mark.parametrize(
     ("how", "words"),
