@@ -29,6 +29,9 @@ CARPOOL_INLINE carpool_word carpool_locate(carpool_ctx ctx, carpool_word address
                                            int pe, int for_atomic) {
     CARPOOL_GLOBAL carpool_world *world = CARPOOL_WORLD(ctx);
     CARPOOL_GLOBAL carpool_window *window = CARPOOL_AT(carpool_window, world->windows) + pe;
+    if (CARPOOL_ITEMS_TAKE_TURNS && !for_atomic &&
+        !(window->data[0] | window->data[1] | window->data[2]))
+        return 0; /* which spares a processor the search */
     int zone = carpool_zone_of(ctx, address, size);
     if (zone == CARPOOL_ZONES || (for_atomic && address % size))
         return 0;

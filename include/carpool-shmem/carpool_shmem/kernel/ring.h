@@ -64,29 +64,46 @@ CARPOOL_INLINE int carpool_is_free(CARPOOL_GLOBAL carpool_lane *lane, carpool_wo
     return ticket < freed + CARPOOL_RING_SLOTS;
 }
 
-/* The slot is filled inside the loop, since lanes that run in step would otherwise hold their slots
- * until all of them had one. */
-CARPOOL_INLINE carpool_word carpool_send(carpool_ctx ctx, carpool_word since, carpool_word what,
-                                         carpool_word remote, carpool_word own, carpool_word size,
-                                         carpool_word signal, carpool_word signal_value) {
-    CARPOOL_GLOBAL carpool_lane *lane = CARPOOL_LANE(ctx);
-    CARPOOL_GLOBAL carpool_slot *slots = CARPOOL_AT(carpool_ring, lane->ring)->slots;
-    carpool_word reply = 0, kind = what & 255;
+CARPOOL_INLINE carpool_word carpool_draw_ticket(CARPOOL_GLOBAL carpool_lane *lane) {
     carpool_word ticket = carpool_change(CARPOOL_ADDRESS(lane->ticket), 8, CARPOOL_DO_ADD, 1, 0);
-    CARPOOL_GLOBAL carpool_slot *slot = slots + ticket % CARPOOL_RING_SLOTS;
+    carpool_prefetch(CARPOOL_AT(carpool_ring, lane->ring)->slots +
+                     (ticket + 16) % CARPOOL_RING_SLOTS);
+    return ticket;
+}
+
+CARPOOL_INLINE CARPOOL_GLOBAL carpool_slot *carpool_slot_for(CARPOOL_GLOBAL carpool_lane *lane,
+                                                             carpool_word ticket) {
+    return CARPOOL_AT(carpool_ring, lane->ring)->slots + ticket % CARPOOL_RING_SLOTS;
+}
+
+CARPOOL_INLINE void carpool_fill(CARPOOL_GLOBAL carpool_slot *slot, carpool_word what,
+                                 carpool_word remote, carpool_word own, carpool_word size,
+                                 carpool_word signal, carpool_word signal_value) {
+    *CARPOOL_AT(carpool_any_64, CARPOOL_ADDRESS(slot->kind)) = what;
+    slot->remote = remote;
+    slot->own = own;
+    slot->size = size;
+    slot->signal = signal;
+    slot->signal_value = signal_value;
+}
+
+/* The request comes as words, which stay in registers. The slot is filled inside the loop, since
+ * lanes that run in step would otherwise hold their slots until all of them had one. */
+CARPOOL_APART carpool_word carpool_post_words(carpool_ctx ctx, carpool_word what,
+                                              carpool_word remote, carpool_word own,
+                                              carpool_word size, carpool_word signal,
+                                              carpool_word signal_value) {
+    CARPOOL_GLOBAL carpool_lane *lane = CARPOOL_LANE(ctx);
+    carpool_word reply = 0, kind = what & 255, since = carpool_start_timing(ctx);
+    carpool_word ticket = carpool_draw_ticket(lane);
+    CARPOOL_GLOBAL carpool_slot *slot = carpool_slot_for(lane, ticket);
     carpool_word sequence = CARPOOL_ADDRESS(slot->sequence);
-    carpool_prefetch(slots + (ticket + 16) % CARPOOL_RING_SLOTS);
     for (unsigned round = 0, awaits = 0, done = 0; !done; round++) {
         if (awaits ? carpool_load(sequence, 8, 1) != ticket + 2 : !carpool_is_free(lane, ticket)) {
             done = !carpool_bide(ctx, round);
         } else if (!awaits) {
             since = carpool_charge(ctx, CARPOOL_SLOT_TIME, since);
-            *CARPOOL_AT(carpool_any_64, CARPOOL_ADDRESS(slot->kind)) = what;
-            slot->remote = remote;
-            slot->own = own;
-            slot->size = size;
-            slot->signal = signal;
-            slot->signal_value = signal_value;
+            carpool_fill(slot, what, remote, own, size, signal, signal_value);
             since = carpool_charge(ctx, CARPOOL_PACKING_TIME, since);
             carpool_store(sequence, 8, ticket + 1, 1);
             since = carpool_charge(ctx, CARPOOL_FENCING_TIME, since);
@@ -108,15 +125,6 @@ CARPOOL_INLINE carpool_word carpool_send(carpool_ctx ctx, carpool_word since, ca
     return reply;
 }
 
-/* The request comes as words, which stay in registers. */
-CARPOOL_APART carpool_word carpool_post_words(carpool_ctx ctx, carpool_word what,
-                                              carpool_word remote, carpool_word own,
-                                              carpool_word size, carpool_word signal,
-                                              carpool_word signal_value) {
-    return carpool_send(ctx, carpool_start_timing(ctx), what, remote, own, size, signal,
-                        signal_value);
-}
-
 /* Notes a mixed route, and gives the request's first word. */
 CARPOOL_INLINE carpool_word carpool_prepare(carpool_ctx ctx, carpool_slot request) {
     if (request.kind <= CARPOOL_ASK_ATOMIC) {
@@ -135,14 +143,29 @@ CARPOOL_INLINE carpool_word carpool_post(carpool_ctx ctx, carpool_slot request) 
                               request.size, request.signal, request.signal_value);
 }
 
-/* For a constant request that comes in streams. On a processor the call would be a quarter of its
- * cost, and the compiler can drop the reply and the timing. */
+/* False if the job has failed. */
+CARPOOL_APART int carpool_await_slot(carpool_ctx ctx, carpool_word ticket) {
+    for (unsigned round = 0; !carpool_is_free(CARPOOL_LANE(ctx), ticket); round++)
+        if (!carpool_bide(ctx, round))
+            return 0;
+    return 1;
+}
+
+/* For a put that comes in streams. On a processor its cost is the count of its instructions, and no
+ * item waits for another that runs in step with it. */
 CARPOOL_INLINE void carpool_post_in_line(carpool_ctx ctx, carpool_slot request) {
-    if (CARPOOL_ITEMS_TAKE_TURNS && !carpool_is_measuring(ctx))
-        carpool_send(ctx, 0, carpool_prepare(ctx, request), request.remote, request.own,
-                     request.size, request.signal, request.signal_value);
-    else
+    if (!CARPOOL_ITEMS_TAKE_TURNS || carpool_is_measuring(ctx)) {
         carpool_post(ctx, request);
+        return;
+    }
+    CARPOOL_GLOBAL carpool_lane *lane = CARPOOL_LANE(ctx);
+    carpool_word what = carpool_prepare(ctx, request), ticket = carpool_draw_ticket(lane);
+    if (ticket >= carpool_load(CARPOOL_ADDRESS(lane->freed), 8, 1) + CARPOOL_RING_SLOTS &&
+        !carpool_await_slot(ctx, ticket))
+        return;
+    CARPOOL_GLOBAL carpool_slot *slot = carpool_slot_for(lane, ticket);
+    carpool_fill(slot, what, request.remote, request.own, request.size, 0, 0);
+    carpool_store(CARPOOL_ADDRESS(slot->sequence), 8, ticket + 1, 1);
 }
 
 CARPOOL_INLINE carpool_slot carpool_ask(int kind, int flags, int pe, carpool_word remote,
