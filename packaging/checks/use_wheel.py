@@ -1,6 +1,7 @@
 """Uses an installed package, so that each library inside it has work to do.
 
-With "bare", the machine must lack those libraries, UCX and PMIx. Else it must have the last two.
+With "bare", the machine must lack those libraries, UCX and PMIx. Else it must have the last two,
+and OpenSSL.
 """
 
 import ctypes
@@ -35,8 +36,11 @@ def use_segments(folder: Path) -> None:
         assert bytes(segment.tensors()["a"]) == b"hello"
 
 
-def transfer(transport: str) -> None:
-    with carpool.TransferEngine() as target, carpool.TransferEngine() as source:
+def transfer(transport: str, encrypt: bool = False) -> None:
+    with (
+        carpool.TransferEngine("127.0.0.1:0" if encrypt else None, encrypt=encrypt) as target,
+        carpool.TransferEngine(encrypt=encrypt) as source,
+    ):
         memory = carpool.alloc(5)
         target.register(memory, "memory", "rw")
         peer = source.connect(target.address, transport)
@@ -53,6 +57,7 @@ def use_plugins() -> None:
         else:
             raise AssertionError("UCX is here")
         return
+    transfer("tcp", encrypt=True)
     transfer("ucx")
     mpirun = [
         "mpirun",
@@ -62,7 +67,9 @@ def use_plugins() -> None:
         "oob_tcp_if_include",
         "lo",
     ]
-    assert output(*mpirun, "-np", "2", sys.executable, "-c", PE) == "22"
+    standard = Path(output(TOOLS / "carpool-oshcc", "--showme:bindir").strip())
+    for launcher in mpirun, [standard / "oshrun"]:
+        assert output(*launcher, "-np", "2", sys.executable, "-c", PE) == "22"
 
 
 def use_launchers() -> None:

@@ -136,6 +136,10 @@ uint64_t carpool_private_message_count(void);
 int carpool_private_engine_create(const carpool_engine_options *options, const uint8_t *key,
                                   carpool_engine **engine);
 
+/* A handle of a TCP link that the engine at that address has opened to this one, or NULL. If the
+ * link is still being made, this waits a little. */
+carpool_peer *carpool_private_peer_accepted(carpool_engine *engine, const char *address);
+
 /* A key from the user's secret and a salt, each of ENGINE_KEY_SIZE. */
 int carpool_private_secret_derive(const char *purpose, const uint8_t *salt, uint8_t *derived);
 

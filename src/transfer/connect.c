@@ -10,6 +10,7 @@
 #include <string.h>
 
 #define DEFAULT_TIMEOUT 10.0
+#define JOINING_TIME SECOND /* for the data connections of a link that was accepted */
 
 typedef struct message {
     frame_header header;
@@ -281,4 +282,30 @@ carpool_peer *carpool_request_peer(carpool_request *request) {
     link_add_user(request->connected);
     engine_unlock(request->engine);
     return request->connected;
+}
+
+static carpool_peer *find_accepted(const carpool_engine *engine, const char *address) {
+    carpool_peer *each = NULL;
+    LIST_FOREACH(each, &engine->peers, link)
+        if (each->accepted && !each->end_reason && !each->connection.local &&
+            strcmp(each->address, address) == 0)
+            return each;
+    return NULL;
+}
+
+carpool_peer *carpool_private_peer_accepted(carpool_engine *engine, const char *address) {
+    instant deadline = clock_now() + JOINING_TIME;
+    carpool_peer *found = NULL;
+    engine_lock(engine);
+    for (unsigned round = 0; (found = find_accepted(engine, address));) {
+        if (found->data_connections == found->data_connection_limit) {
+            link_add_user(found);
+            break;
+        }
+        found = NULL;
+        if (engine_backoff(engine, &round, deadline) < 0)
+            break;
+    }
+    engine_release(engine);
+    return found;
 }

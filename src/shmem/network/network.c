@@ -91,15 +91,30 @@ static zone *zone_of(const void *address, size_t size) {
     return heap_zone(address, size) ?: globals_zone(address, size);
 }
 
+/* One link serves both directions, so that TCP's acknowledgements ride with what goes back. If both
+ * PEs have connected at once, the higher gives up its own. */
+static int connect_to(int pe) {
+    carpool_peer_options options = {.struct_size = sizeof options, .timeout = CONNECT_TIMEOUT};
+    addresses[pe][HUB_BODY_SIZE - 1] = '\0';
+    if ((peers[pe] = carpool_private_peer_accepted(network_engine, addresses[pe])))
+        return 0;
+    int status = carpool_peer_connect(network_engine, addresses[pe], &options, &peers[pe]);
+    carpool_peer *theirs = status == 0 && pe < job.me
+                               ? carpool_private_peer_accepted(network_engine, addresses[pe])
+                               : NULL;
+    if (theirs) {
+        carpool_peer_close(peers[pe]);
+        peers[pe] = theirs;
+    }
+    return status;
+}
+
 /* The PE may still be starting, so its region is waited for. */
 static carpool_remote *open_remote(const char *call, zone *zone, int pe) {
-    carpool_peer_options options = {.struct_size = sizeof options, .timeout = CONNECT_TIMEOUT};
     pthread_mutex_lock(&lock);
     carpool_remote *remote = atomic_load_explicit(&zone->remotes[pe], memory_order_relaxed);
     bool is_first = !peers[pe];
-    addresses[pe][HUB_BODY_SIZE - 1] = '\0';
-    if ((is_first &&
-         carpool_peer_connect(network_engine, addresses[pe], &options, &peers[pe]) < 0) ||
+    if ((is_first && connect_to(pe) < 0) ||
         (!remote && carpool_remote_open(peers[pe], zone->name, CARPOOL_FOREVER, &remote) < 0))
         job_lose(call, pe);
     if (is_first && environment_wants_debugging())

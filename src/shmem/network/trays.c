@@ -46,20 +46,22 @@ static bool has_sent(trays *all, tray *tray, int status, bool confirms) {
     return true;
 }
 
-static bool try_to_send(trays *all, tray *tray, receipt *wanted) {
-    struct iovec entries = {tray->bytes, tray->filled};
-    return has_sent(all, tray, carpool_private_bundle_send(tray->peer, entries, wanted), wanted);
+static int send_entries(tray *tray, receipt *wanted) {
+    return carpool_private_bundle_send(tray->peer, (struct iovec){tray->bytes, tray->filled},
+                                       wanted);
 }
 
 void tray_send(trays *all, tray *tray, receipt *wanted) {
-    for (spin_wait wait = {0}; !try_to_send(all, tray, wanted);)
+    for (spin_wait wait = {0}; !has_sent(all, tray, send_entries(tray, wanted), wanted);)
         spin_wait_step(&wait);
 }
 
+/* A failure is left to the next send, since this may be the thread that hears of the job's end. */
 void trays_flush(trays *all) {
     tray *each = NULL, *next = NULL;
     LIST_FOREACH_SAFE(each, &all->open, open_link, next)
-        try_to_send(all, each, NULL);
+        if (send_entries(each, NULL) == 0)
+            has_sent(all, each, 0, false);
 }
 
 static void make_room(trays *all, tray *tray, size_t size) {

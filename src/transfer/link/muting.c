@@ -81,7 +81,7 @@ void muting_note_poll(carpool_peer *peer, instant now) {
 
 bool muting_begin_doze(carpool_peer *peer, instant now) {
     if (peer->asked || now - peer->asked_at <= QUIET || peer == peer->engine->served ||
-        peer->connection.local)
+        peer->connection.local || peer->end_reason)
         return false;
     peer->polled_run = MUTE_RUN;
     peer->polled_at = now;

@@ -111,9 +111,10 @@ def test_nor_does_it_under_mpirun(cases, spawn, folder, far_pes):
     assert "PE 2 exited, but others wait for it" in finish(job, 1)[1]
 
 
-def test_a_pe_that_is_only_late_is_waited_for(cases):
-    script = f"[ $PMIX_RANK = 1 ] && sleep 2; exec {cases} say_transports"
-    finish(begin(*LOCAL_MPIRUN, "-np", 2, "sh", "-c", script))
+def test_pes_that_are_only_late_and_silent_are_waited_for(cases, spawn, folder):
+    late = "case $PMIX_RANK in [13]) exec >/dev/null 2>&1; sleep 2;; esac"
+    (folder / "script").write_text(f"{late}; exec {cases} say_transports")
+    finish(Cluster(spawn, folder).begin(2, 2, "sh", folder / "script"))
 
 
 @both_transports
@@ -391,3 +392,10 @@ def test_a_job_needs_the_users_secret_to_encrypt_and_never_falls_back(spawn, fol
     assert re.search(f"the job at {NEAR}:.* has another secret", complaints)
     complaints = finish(tapped_hosts(spawn, 0)[1](1, CARPOOL_ENCRYPT=1), 2)[1]
     assert "PE 1" in complaints and "made the job's id" in complaints
+
+
+def test_the_specification_over_ucx_on_two_hosts(cases, spawn, folder):
+    ucx = {"CARPOOL_TRANSPORT": "ucx", "UCX_TLS": "tcp", "UCX_NET_DEVICES": "cable"}
+    own_sysfs = "unshare", "--mount", "sh", "-c", 'mount -t sysfs sysfs /sys && exec "$@"', "sh"
+    job = Cluster(spawn, folder).begin(1, 1, *own_sysfs, cases, "rma", "say_transports", **ucx)
+    assert "\nucx\n" in finish(job)[0]

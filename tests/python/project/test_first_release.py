@@ -63,7 +63,7 @@ def upgrade(daemon, folder):
 
     def install():
         for part in "bin", "lib":
-            for file in (Path(COMMAND).parents[1] / part).iterdir():
+            for file in filter(Path.is_file, (Path(COMMAND).parents[1] / part).iterdir()):
                 os.rename(shutil.copy(file, folder / "new"), folder / part / file.name)
         return (folder / "bin" / "carpool").stat().st_ino
 
