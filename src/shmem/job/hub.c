@@ -215,7 +215,7 @@ static bool join(hub *hub, member *who, const hub_message *join) {
         text_format(refusal.body, HUB_BODY_SIZE, "others say that the job has %d PEs", hub->size);
     else if (hub->members[join->pe])
         text_format(refusal.body, HUB_BODY_SIZE, "another process is PE %d", join->pe);
-    if (*refusal.body || hub->end.kind) {
+    if (*refusal.body || hub->end.kind || !hub->members) {
         who->left = true; /* so it is answered only once */
         tell(who, *refusal.body ? &refusal : &hub->end, sizeof refusal);
         if (hub->joined < hub->size)

@@ -10,6 +10,7 @@
 #include <strings.h>
 
 extern transport mapped_transport, copy_transport, ucx_transport, tcp_transport;
+extern service bundle_service;
 
 /* Fastest first. */
 static const transport *const transports[] = {&mapped_transport, &copy_transport, &ucx_transport,
@@ -38,7 +39,7 @@ static void add_all(void) {
     service *const core[] = {&request_service,    &notification_service, &reply_service,
                              &worker_service,     &stream_event_service, &link_service,
                              &watchdog_service,   &handshake_service,    &lookup_service,
-                             &suspension_service, &page_check_service};
+                             &suspension_service, &page_check_service,   &bundle_service};
     _Static_assert(COUNT_OF(core) + COUNT_OF(transports) + 2 <= MAX_SERVICES,
                    "the lists have room");
     for (size_t i = 0; i < COUNT_OF(core); i++)

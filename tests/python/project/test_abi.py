@@ -43,6 +43,7 @@ def test_losses_and_changes_fail_and_additions_pass(tmp_path):
         "CARPOOL_XOR",
         "SHMEM_CMP_LE",
         "carpool_buffer_alloc",
+        "carpool_engine_options.encrypt",
         "carpool_engine_options.peer_timeout",
         "carpool_removed",
         "carpool_span",

@@ -108,6 +108,7 @@ int main(void) {
     for (long round = 2; round < 300; round++)
         do_small_things(!me, round);
     long allocated = allocations - before;
+    shmem_barrier_all(); /* since what follows is not small */
     threads_are_held = 0;
     long sent = add_in_a_session(!me);
     put_to_a_stopped_pe(me);

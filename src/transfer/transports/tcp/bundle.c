@@ -11,6 +11,15 @@
 
 #define BACKLOG (OWN_BUFFERS / 4)
 
+typedef STAILQ_HEAD(receipt_queue, receipt) receipt_queue;
+
+extern service bundle_service;
+
+/* Those that this side's bundles await. */
+static receipt_queue *receipts_of(const carpool_peer *peer) {
+    return STATE_OF(OF_LINK, peer, bundle_service);
+}
+
 uint64_t carpool_private_remote_grant(const carpool_remote *remote) {
     bool is_reached = (remote->peer->flags_of_both & HELLO_BUNDLES) &&
                       !(remote->offer.flags & (OFFER_ON_CARD | OFFER_SUSPENDS)) &&
@@ -27,7 +36,7 @@ static int send_frame(carpool_peer *peer, frame_header header, struct iovec body
         status =
             fail(ECONNRESET, "the connection to %s has ended: %s", peer->address, peer->end_reason);
     else if (wanted)
-        STAILQ_INSERT_TAIL(&tcp_link_of(peer)->receipts, wanted, link);
+        STAILQ_INSERT_TAIL(receipts_of(peer), wanted, link);
     engine_release(peer->engine);
     return status;
 }
@@ -43,24 +52,28 @@ int carpool_private_bundle_put(carpool_peer *peer, uint64_t grant, uint64_t offs
 }
 
 static void deliver_first(carpool_peer *peer, const char *failure) {
-    receipt *first = STAILQ_FIRST(&tcp_link_of(peer)->receipts);
-    STAILQ_REMOVE_HEAD(&tcp_link_of(peer)->receipts, link);
+    receipt *first = STAILQ_FIRST(receipts_of(peer));
+    STAILQ_REMOVE_HEAD(receipts_of(peer), link);
     first->failure = failure;
     atomic_store_explicit(&first->has_come, true, memory_order_release);
 }
 
-void bundles_end(carpool_peer *peer) {
-    while (!STAILQ_EMPTY(&tcp_link_of(peer)->receipts))
+static void open_link(carpool_peer *peer) {
+    STAILQ_INIT(receipts_of(peer));
+}
+
+static void end_link(carpool_peer *peer) {
+    while (!STAILQ_EMPTY(receipts_of(peer)))
         deliver_first(peer, peer->end_reason);
 }
 
-char *place_receipt(carpool_peer *peer, const frame_header *header) {
-    const receipt *first = STAILQ_FIRST(&tcp_link_of(peer)->receipts);
+static char *place_receipt(carpool_peer *peer, const frame_header *header) {
+    const receipt *first = STAILQ_FIRST(receipts_of(peer));
     return first && first->size == header->size ? first->fetched : NULL;
 }
 
-bool on_receipt(carpool_peer *peer, frame *frame) {
-    const receipt *first = STAILQ_FIRST(&tcp_link_of(peer)->receipts);
+static bool on_receipt(carpool_peer *peer, frame *frame) {
+    const receipt *first = STAILQ_FIRST(receipts_of(peer));
     if (frame->header.status) {
         link_abandon(peer, frame->header.status == ESTALE
                                ? "it refused an access to memory that it has freed"
@@ -88,7 +101,7 @@ static void refuse(carpool_peer *peer, uint16_t refusal) {
     link_abandon(peer, "it asked for an access that it may not make");
 }
 
-char *place_large_put(carpool_peer *peer, const frame_header *header) {
+static char *place_large_put(carpool_peer *peer, const frame_header *header) {
     carpool_region *region = NULL;
     small_catch_up_on_reads(peer);
     uint16_t refusal =
@@ -98,7 +111,7 @@ char *place_large_put(carpool_peer *peer, const frame_header *header) {
     return refusal ? NULL : region->address + header->value;
 }
 
-bool on_large_put(carpool_peer *peer, frame *frame) {
+static bool on_large_put(carpool_peer *peer, frame *frame) {
     muting_note_frame(peer, false);
     return frame->header.size;
 }
@@ -187,7 +200,7 @@ static uint16_t apply_next(unpacking *it) {
     return 0;
 }
 
-bool on_bundle(carpool_peer *peer, frame *frame) {
+static bool on_bundle(carpool_peer *peer, frame *frame) {
     unpacking it; /* of which `fetched` is not worth clearing */
     memset(&it, 0, offsetof(unpacking, fetched));
     it.peer = peer;
@@ -209,3 +222,13 @@ bool on_bundle(carpool_peer *peer, frame *frame) {
     }
     return true;
 }
+
+service bundle_service = {
+    .sizes[OF_LINK] = sizeof(receipt_queue),
+    .handlers = {[FRAME_BUNDLE] = on_bundle,
+                 [FRAME_LARGE_PUT] = on_large_put,
+                 [FRAME_RECEIPT] = on_receipt},
+    .placers = {[FRAME_LARGE_PUT] = place_large_put, [FRAME_RECEIPT] = place_receipt},
+    .open_link = open_link,
+    .end_link = end_link,
+};

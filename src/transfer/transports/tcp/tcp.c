@@ -17,12 +17,6 @@ static void start(carpool_engine *engine) {
 static void open_link(carpool_peer *peer) {
     TAILQ_INIT(&tcp_link_of(peer)->small);
     TAILQ_INIT(&tcp_link_of(peer)->bulk);
-    STAILQ_INIT(&tcp_link_of(peer)->receipts);
-}
-
-static void end_link(carpool_peer *peer) {
-    data_connections_end(peer);
-    bundles_end(peer);
 }
 
 static uint32_t hello_flags(const carpool_engine *engine, const connection *connection,
@@ -64,17 +58,13 @@ transport tcp_transport = {
                 .handlers = {[FRAME_READ] = on_access,
                              [FRAME_WRITE] = on_access,
                              [FRAME_ATOMIC] = on_atomic,
-                             [FRAME_BUNDLE] = on_bundle,
-                             [FRAME_LARGE_PUT] = on_large_put,
-                             [FRAME_RECEIPT] = on_receipt,
                              [FRAME_DATA_CONNECTION] = on_data_connection},
-                .placers = {[FRAME_LARGE_PUT] = place_large_put, [FRAME_RECEIPT] = place_receipt},
                 .start = start,
                 .stop = data_threads_wake,
                 .open_link = open_link,
                 .progress = data_connections_feed,
                 .next_frame = small_next_frame,
-                .end_link = end_link},
+                .end_link = data_connections_end},
     .name = "tcp",
     .keeps_tcp = true,
     .chunk_limit = LARGE_ACCESS_LIMIT,

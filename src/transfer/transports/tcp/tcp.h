@@ -16,10 +16,9 @@ typedef struct tcp_engine {
 
 typedef struct tcp_link {
     request_queue small, bulk;
-    STAILQ_HEAD(, receipt) receipts; /* that this side's bundles await */
-    unsigned deferred_reads;         /* of the peer's, in the link's output */
-    bool interleaves;    /* it has written behind those, so deferring reads is in vain */
-    bool access_applied; /* the last that the peer made on the link */
+    unsigned deferred_reads; /* of the peer's, in the link's output */
+    bool interleaves;        /* it has written behind those, so deferring reads is in vain */
+    bool access_applied;     /* the last that the peer made on the link */
     unsigned first_thread;
     struct data_connection *connections[2 * MAX_DATA_CONNECTIONS];
     unsigned staging[2];
@@ -39,7 +38,4 @@ bool small_next_frame(carpool_peer *peer);
 /* Accesses on a link are applied in order, so call this before one changes memory. */
 void small_catch_up_on_reads(carpool_peer *peer);
 
-void bundles_end(carpool_peer *peer);
-
-frame_handler on_access, on_atomic, on_bundle, on_large_put, on_receipt;
-frame_placer place_large_put, place_receipt;
+frame_handler on_access, on_atomic;
