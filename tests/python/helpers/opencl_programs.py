@@ -100,7 +100,8 @@ def vacate():
 
 
 def an_offset():
-    return once(kernel_of(IDS), global_work_offset=(70_001,))
+    """Small enough for a guard; see a_large_offset()."""
+    return once(kernel_of(IDS), global_work_offset=(60_001,))
 
 
 def two_dimensions():
