@@ -42,7 +42,7 @@ need_python_packages() {
 # The same, several times faster for PyTorch. uv does not read pip's settings, so it may fail.
 need_many_python_packages() {
     need_python_packages uv
-    "$venv/bin/uv" pip install --quiet --native-tls --no-cache --python "$venv" "$@" 2>/dev/null ||
+    UV_SYSTEM_CERTS=1 "$venv/bin/uv" pip install --quiet --no-cache --python "$venv" "$@" ||
         need_python_packages "$@"
 }
 

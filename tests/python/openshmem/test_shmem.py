@@ -209,7 +209,7 @@ def test_the_standard_names_are_in_a_folder_of_their_own(tmp_path):
 @pytest.mark.timeout(600)
 def test_shmem4py_installs_as_the_manual_says(tmp_path):
     (recipe,) = re.findall(".*pip install shmem4py.*", (ROOT / "docs" / "openshmem.md").read_text())
-    quickly = {"CFLAGS": "-O0 -w", "PIP_NO_CACHE_DIR": "1"}
+    quickly = {"CFLAGS": "-O0 -g0 -w", "PIP_NO_CACHE_DIR": "1"}
     path = f"{TOOLS}:{os.environ['PATH']}"
     order = f"{recipe} --target {tmp_path}"
     subprocess.run(order, shell=True, check=True, env={**os.environ, **quickly, "PATH": path})
