@@ -105,8 +105,16 @@ def test_a_commit_is_all_or_nothing_within_the_pool_and_a_quota(device):
     kv.decommit(PAGE, POOL)
     command("set", str(os.getpid()), "--memory", f"{device}=6M")
     kv.commit(0, 3 * PAGE)
-    with pytest.raises(MemoryError, match="the job's quota of 6 MiB"):
-        kv.commit(0, 4 * PAGE)
+
+    def refusal_of_a_fourth_page():
+        try:
+            kv.commit(0, 4 * PAGE)
+        except MemoryError as error:
+            return str(error)
+        kv.decommit(3 * PAGE, PAGE)  # it was slack, which the daemon has yet to ask back
+
+    assert "the job's quota of 6 MiB" in eventually(refusal_of_a_fourth_page)
+    assert kv.committed == 3 * PAGE
 
 
 @in_child
