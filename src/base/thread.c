@@ -5,7 +5,9 @@
 #include "base/wait.h"
 
 #include <sched.h>
+#include <semaphore.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 static int start(pthread_t *thread, const pthread_attr_t *attributes, const char *name,
@@ -25,6 +27,49 @@ static int start(pthread_t *thread, const pthread_attr_t *attributes, const char
 
 int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context) {
     return start(thread, NULL, name, run, context);
+}
+
+#define ROOM_FOR_VARIABLES 4096
+
+/* On the creator's stack, until `settled` is posted. */
+typedef struct service_start {
+    void *(*run)(void *);
+    void *context;
+    sem_t settled;
+    bool has_memory;
+} service_start;
+
+/* libcarpool's, and those of the library that has this copy of the floor. */
+static void use_own_variables(void) {
+    static _Thread_local volatile char own;
+    (void)own;
+    carpool_private_thread();
+}
+
+static void *settle_and_run(void *given) {
+    service_start *shared = given;
+    void *(*run)(void *) = shared->run;
+    void *context = shared->context, *volatile room = malloc(ROOM_FOR_VARIABLES);
+    bool has_memory = shared->has_memory = room;
+    free(room);
+    if (has_memory)
+        use_own_variables();
+    sem_post(&shared->settled);
+    return has_memory ? run(context) : NULL;
+}
+
+int thread_start_service(pthread_t *thread, const char *name, void *(*run)(void *), void *context) {
+    use_own_variables(); /* a library's first use takes the loader's lock, which we may hold */
+    service_start shared = {.run = run, .context = context};
+    sem_init(&shared.settled, 0, 0);
+    int status = thread_start(thread, name, settle_and_run, &shared);
+    while (status == 0 && sem_wait(&shared.settled) != 0)
+        continue;
+    sem_destroy(&shared.settled);
+    if (status != 0 || shared.has_memory)
+        return status;
+    pthread_join(*thread, NULL);
+    return fail_no_memory();
 }
 
 unsigned thread_default_count(void) {

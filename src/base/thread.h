@@ -8,6 +8,11 @@
 
 int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *context);
 
+/* For a thread that must outlast a shortage of memory. In a library that was loaded at run time,
+ * glibc allocates a thread's own variables at their first use, and ends the process if it cannot.
+ * So this waits until the thread has them. */
+int thread_start_service(pthread_t *thread, const char *name, void *(*run)(void *), void *context);
+
 /* How many threads memory-bound work should use: the processors available, at most 8. */
 unsigned thread_default_count(void);
 

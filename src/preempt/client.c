@@ -300,7 +300,7 @@ scheduler_client *client_create(const char *uuid, uint64_t device_size, preempt_
     fork_unlock();
     client_take_seat(fresh, true);
     pthread_t thread;
-    if (thread_start(&thread, "carpool-client", serve, fresh) != 0) {
+    if (thread_start_service(&thread, "carpool-client", serve, fresh) != 0) {
         client_map_vacant_seat(fresh);
         return NULL;
     }

@@ -124,7 +124,7 @@ static int start_locked(void) {
     ringing_end = fd_keep_from_children(ends[1]);
     pthread_t thread;
     int page = page_open();
-    int status = page < 0 ? page : thread_start(&thread, "carpool-agent", serve, NULL);
+    int status = page < 0 ? page : thread_start_service(&thread, "carpool-agent", serve, NULL);
     if (status != 0) {
         fd_close(&page);
         fd_close(&listening_end);

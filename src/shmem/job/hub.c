@@ -345,7 +345,7 @@ static void *run(void *context) {
 
 int hub_run(hub *hub) {
     pthread_t thread;
-    int status = thread_start(&thread, "carpool-hub", run, hub);
+    int status = thread_start_service(&thread, "carpool-hub", run, hub);
     if (status == 0)
         pthread_detach(thread);
     return status;

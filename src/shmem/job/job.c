@@ -212,7 +212,7 @@ int job_watch(int fd, void *(*watch)(void *)) {
     atomic_store(&flush_planned, false);
     timer = fd_keep_from_children(timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK));
     int status = timer < 0 ? fail_errno("cannot make a timer")
-                           : thread_start(&watcher, "carpool-job", watch, NULL);
+                           : thread_start_service(&watcher, "carpool-job", watch, NULL);
     atomic_store_explicit(&watching, status == 0, memory_order_release);
     return status;
 }

@@ -241,7 +241,7 @@ int proxy_add(bridge *bridge) {
         status = fail_no_memory();
     if (status == 0 && !proxy.bridge_count) {
         atomic_store_explicit(&proxy.runs, true, memory_order_release);
-        status = thread_start(&proxy.thread, "carpool-proxy", run, NULL);
+        status = thread_start_service(&proxy.thread, "carpool-proxy", run, NULL);
     }
     pshmem_ctx_session_start(proxy.ctx, SHMEM_CTX_SESSION_BATCH, NULL, 0);
     proxy.bridges[proxy.bridge_count++] = bridge;

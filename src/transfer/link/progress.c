@@ -214,7 +214,7 @@ int progress_start(carpool_engine *engine) {
         status = muting_start(engine);
     if (status == 0)
         status = watch_listeners(engine, EPOLL_CTL_ADD)
-                     ? thread_start(&engine->progress, "carpool-engine", serve, engine)
+                     ? thread_start_service(&engine->progress, "carpool-engine", serve, engine)
                      : fail_errno("cannot watch sockets");
     if (status < 0) {
         close_fds(engine);

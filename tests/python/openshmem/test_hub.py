@@ -74,7 +74,25 @@ def test_every_pe_that_is_yet_to_join_has_a_place(hub):
 def test_a_hub_that_lacks_memory_says_so(hub):
     hub.maker("""
 taken = int(open("/proc/self/status").read().split("VmData:")[1].split()[0]) * 1024
-resource.setrlimit(resource.RLIMIT_DATA, (taken + 2**20, -1))
+resource.setrlimit(resource.RLIMIT_DATA, (taken + 2 * 2**20, -1))  # Python may take 1 MiB
 """)
     kind, *_, why = receive(hub.join(0, 65536, offers=False))
     assert kind == REFUSAL and b"out of memory" in why
+
+
+def test_memory_may_run_out_as_soon_as_there_is_an_id(spawn):
+    """On one processor, a new thread of this policy does not run until its creator waits."""
+    maker = spawn()
+    maker("""
+import ctypes, resource
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+def run_out(path):
+    id, library, none = ctypes.create_string_buffer(256), ctypes.CDLL(path), (4096, -1)
+    status = library.shmemx_get_uniqueid(id)
+    resource.setrlimit(resource.RLIMIT_DATA, none)
+    time.sleep(0.05)
+    resource.setrlimit(resource.RLIMIT_DATA, (-1, -1))
+    return status
+""")
+    assert maker("run_out(path)", path=LIBRARY) == 0
