@@ -127,14 +127,17 @@ static int open_host_bridge(void) {
 
 /* A zone must not change under a kernel. So what is allocated while any runs is beyond it, and is
  * reached through the proxy until a launch finds none running. */
-int carpool_private_kernel_begin(bool may_wait, carpool_context **context) {
+int carpool_private_kernel_begin(bool may_wait, const void *solo_queue, carpool_context **context) {
     pthread_mutex_lock(&lock);
     int status = bridge_at(HOST_BRIDGE) ? 0 : open_host_bridge();
     carpool_world *shared = bridges[HOST_BRIDGE].world;
-    if (status == 0 && proxy_count_kernels(1) == 0)
+    bool is_only_launch = status == 0 && proxy_count_kernels(1) == 0;
+    if (is_only_launch)
         shared->zone_size[0] = atomic_load_explicit(&world.heap_used, memory_order_relaxed);
-    if (status == 0)
+    if (status == 0) {
+        solo_note_launch(shared->lanes, solo_queue, is_only_launch);
         *context = &shared->launched[may_wait];
+    }
     pthread_mutex_unlock(&lock);
     return status;
 }

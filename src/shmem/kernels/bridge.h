@@ -42,9 +42,10 @@ size_t bridge_size(void);
 int bridge_open(int which, bridge made, carpool_world *draft, const carpool_window *windows);
 
 /* Bracket a launch on the host's bridge, which the first opens. The second may be called from any
- * thread. The context is for the kernel. */
-__attribute__((visibility("default"))) int carpool_private_kernel_begin(bool may_wait,
-                                                                        carpool_context **context);
+ * thread. The context is for the kernel. `solo_queue` is NULL unless the launch is one work-group
+ * on an in-order queue of a processor. */
+__attribute__((visibility("default"))) int
+carpool_private_kernel_begin(bool may_wait, const void *solo_queue, carpool_context **context);
 __attribute__((visibility("default"))) void carpool_private_kernel_end(void);
 
 /* Copies between the host and the bridge's memory. */
@@ -55,6 +56,9 @@ int proxy_add(bridge *bridge);
 int proxy_count_kernels(int change); /* gives the count before */
 void proxy_await_kernels(void);
 void proxy_stop(void);
+
+/* solo.c. Before each launch on the host's bridge, one call at a time. */
+void solo_note_launch(carpool_lane *lane, const void *solo_queue, bool is_only_launch);
 
 /* card.c */
 void card_drain(void);

@@ -89,6 +89,22 @@ CARPOOL_INLINE ulong carpool_clock(void) {
     return (ulong)high << 32 | low;
 }
 
+/* An atomic would wait for the stores to the slot before. This is assembly so that the compiler
+ * neither reorders it nor merges the draws of a work-group's items. See solo.c. */
+CARPOOL_INLINE int carpool_draw_solo(__global carpool_lane *lane, ulong *ticket) {
+    ulong solo;
+    if (!*(volatile __global ulong *)&lane->solo)
+        return 0;
+    __asm__ volatile("movq $1, %[drawing]; movq %[promise], %[solo]; testq %[solo], %[solo]; jz 1f;"
+                     "movq %[next], %[ticket]; incq %[next];"
+                     "1: movq $0, %[drawing]"
+                     : [solo] "=&r"(solo), [ticket] "=&r"(*ticket), [next] "+m"(lane->ticket),
+                       [drawing] "=m"(lane->drawing)
+                     : [promise] "m"(lane->solo)
+                     : "cc", "memory");
+    return solo != 0;
+}
+
 #define carpool_prefetch(address) __asm__ volatile("prefetchw (%0)" ::"r"(address))
 #define CARPOOL_YIELD 24
 #define CARPOOL_SLEEP 35
@@ -106,11 +122,13 @@ CARPOOL_INLINE ulong carpool_clock(void) {
 }
 
 #define carpool_prefetch(address) __asm__ volatile("prfm pstl1keep, [%0]" ::"r"(address))
+#define carpool_draw_solo(lane, ticket) 0
 #define CARPOOL_YIELD 124
 #define CARPOOL_SLEEP 101
 #define CARPOOL_RELAX "isb"
 #else
 #define carpool_clock() 0UL
+#define carpool_draw_solo(lane, ticket) 0
 #define carpool_prefetch(address)
 #endif
 

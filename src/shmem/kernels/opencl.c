@@ -193,6 +193,13 @@ static cl_int check_launch(const char *call, cl_kernel kernel, cl_device_id devi
     return result;
 }
 
+static bool runs_on_one_thread(cl_command_queue queue, cl_device_id device, size_t groups) {
+    cl_command_queue_properties properties = CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE;
+    cl.clGetCommandQueueInfo(queue, CL_QUEUE_PROPERTIES, sizeof properties, &properties, NULL);
+    return groups == 1 && is_processor(device) &&
+           !(properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE);
+}
+
 static void CL_CALLBACK on_end(cl_event event, cl_int status, void *unused) {
     (void)event, (void)status, (void)unused;
     carpool_private_kernel_end();
@@ -216,7 +223,8 @@ cl_int shmemx_cl_launch(cl_command_queue queue, cl_kernel kernel, cl_uint dims,
         result = check_launch(call, kernel, device, groups, &may_wait);
     if (result != CL_SUCCESS)
         return result;
-    if (carpool_private_kernel_begin(may_wait, &context) < 0) {
+    const void *solo_queue = runs_on_one_thread(queue, device, groups) ? queue : NULL;
+    if (carpool_private_kernel_begin(may_wait, solo_queue, &context) < 0) {
         warn(call, "%s", carpool_error());
         return CL_OUT_OF_RESOURCES;
     }

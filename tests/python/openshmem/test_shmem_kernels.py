@@ -58,6 +58,11 @@ def test_finalizing_drains_the_rings_and_can_report(cases, route):
     assert complaints.count("0 gets, 40000 atomics") == 2
 
 
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two processors")
+def test_a_second_kernel_joins_one_that_was_alone(cases):
+    launch(1, cases, "a_second_kernel_joins_one_that_was_alone", **ROUTES["proxy"])
+
+
 def test_the_proxy_sleeps_when_no_kernel_runs(cases):
     job = begin(cases, "the_proxy_sleeps", **ROUTES["proxy"])
     tasks = Path(f"/proc/{int(job.stdout.readline())}/task").iterdir()

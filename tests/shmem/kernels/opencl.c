@@ -32,6 +32,14 @@ static const char small_source[] =
     "        word[1] += shmem_ctx_long_g(ctx, word, shmemx_ctx_my_pe(ctx)) && *late != i;\n"
     "    }\n"
     "}\n"
+    "kernel void joins(shmem_ctx_t ctx, global long *word) {\n"
+    "    volatile global long *begun = word + 1;\n"
+    "    long adds = 0;\n"
+    "    atom_inc(begun);\n"
+    "    for (int left = 100000; left; left -= *begun == 2, adds++)\n"
+    "        shmem_ctx_long_atomic_inc(ctx, word, shmemx_ctx_my_pe(ctx));\n"
+    "    shmem_ctx_long_atomic_add(ctx, word, -adds, shmemx_ctx_my_pe(ctx));\n"
+    "}\n"
     "kernel void errs(shmem_ctx_t ctx, global long *word) {\n"
     "    if (*word == 1) shmem_ctx_long_p(ctx, word, 1, 4 + width);\n"
     "    if (*word == 2) shmem_ctx_long_p(ctx, (global long *)4096, 1, 0);\n"
@@ -158,6 +166,33 @@ CASE(opencl, what_cannot_work_is_refused) {
     CHECK(launch(clCreateKernel(program, "k", NULL), 1, 1) == CL_INVALID_KERNEL);
     hides_atomics = true;
     CHECK(!shmemx_cl_build(context, device, "", NULL, &error) && error == CL_INVALID_DEVICE);
+}
+
+/* A kernel that runs alone draws its tickets without an atomic. Here a second joins it: from
+ * another queue, from the same one out of order, or as another work-group. A ticket drawn twice
+ * loses an add. */
+CASE(scripted, a_second_kernel_joins_one_that_was_alone) {
+    open_device(small_source);
+    cl_kernel kernel = kernel_on("joins", word);
+    cl_queue_properties any_order[] = {CL_QUEUE_PROPERTIES, CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE,
+                                       0};
+    cl_command_queue first = queue,
+                     second = clCreateCommandQueueWithProperties(context, device, NULL, NULL);
+    cl_command_queue both = clCreateCommandQueueWithProperties(context, device, any_order, NULL);
+    cl_command_queue pairs[][2] = {{first, second}, {both, both}, {first, NULL}};
+    EACH(round, 12) {
+        cl_command_queue *pair = pairs[round % 3];
+        word[1] = 0;
+        queue = pair[0];
+        CHECK(!launch(kernel, pair[1] ? 1 : 2, 1));
+        shmem_long_wait_until(word + 1, SHMEM_CMP_GE, 1);
+        queue = pair[1] ?: pair[0];
+        CHECK(!pair[1] || !launch(kernel, 1, 1));
+        CHECK(!clFinish(pair[0]) && !clFinish(queue));
+        shmem_quiet();
+        CHECK(word[0] == 0);
+        usleep(2000); /* for the launches' callbacks, so that the next is alone */
+    }
 }
 
 /* The launch is not waited for, so finalizing must do that. The total is checked after it. */

@@ -13,7 +13,7 @@
 #include <string.h>
 #include <unistd.h>
 
-int carpool_private_kernel_begin(bool may_wait, carpool_context **context);
+int carpool_private_kernel_begin(bool may_wait, const void *solo_queue, carpool_context **context);
 void carpool_private_kernel_end(void);
 
 #define CARPOOL_GLOBAL
@@ -94,6 +94,7 @@ static void carpool_meet(int crew) {
 }
 
 #define carpool_prefetch(address)
+#define carpool_draw_solo(lane, ticket) 0
 #define carpool_halt() pause()
 #define carpool_clock() 1UL
 #define carpool_rank(crew) ((crew) == CARPOOL_GROUP ? item : 0)
@@ -131,7 +132,7 @@ static void start(const kernel_run *run) {
     current = *run;
     memset(plain_words, 0, sizeof plain_words);
     pthread_barrier_init(&meeting, NULL, GROUP_ITEMS);
-    if (carpool_private_kernel_begin(true, &context))
+    if (carpool_private_kernel_begin(true, NULL, &context))
         abort();
     for (int i = 0; i < GROUP_ITEMS; i++)
         if (pthread_create(&threads[i], NULL, run_item, &numbers[i]))

@@ -12,6 +12,7 @@
 #define CARPOOL_WARP 1
 #define CARPOOL_GROUP 2
 #define carpool_prefetch(address)
+#define carpool_draw_solo(lane, ticket) 0
 
 typedef long long carpool_longlong;
 typedef unsigned long long carpool_ulonglong;

@@ -92,7 +92,7 @@ enum {
     CARPOOL_COUNTERS,
 };
 
-/* A ring's tickets, which only kernels touch. */
+/* A ring's tickets, which only kernels draw. */
 typedef struct carpool_lane {
     carpool_word ticket;
     carpool_word fenced, completed; /* all the tickets below these are */
@@ -100,7 +100,8 @@ typedef struct carpool_lane {
     carpool_word
         mixed; /* it has served a PE that is also reached directly, so fences must complete */
     carpool_word ring;
-    carpool_word apart[2];
+    carpool_word solo;    /* the host's promise that only one thread of a processor draws tickets */
+    carpool_word drawing; /* that thread may be acting on the promise just now */
 } carpool_lane;
 
 typedef struct carpool_context {

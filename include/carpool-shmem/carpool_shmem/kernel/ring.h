@@ -11,6 +11,7 @@
  *   carpool_rank(), carpool_ranks(), carpool_meet()    for a crew: an item, a warp or a work-group
  *   carpool_is_global()              whether the host can reach an address
  *   carpool_prefetch()               a hint that memory will be written
+ *   carpool_draw_solo()              draws a ticket without an atomic, if the lane is solo
  *   CARPOOL_ITEMS_TAKE_TURNS         whether a crew's items run one after another
  */
 #ifndef CARPOOL_SHMEM_KERNEL_RING_H
@@ -65,7 +66,9 @@ CARPOOL_INLINE int carpool_is_free(CARPOOL_GLOBAL carpool_lane *lane, carpool_wo
 }
 
 CARPOOL_INLINE carpool_word carpool_draw_ticket(CARPOOL_GLOBAL carpool_lane *lane) {
-    carpool_word ticket = carpool_change(CARPOOL_ADDRESS(lane->ticket), 8, CARPOOL_DO_ADD, 1, 0);
+    carpool_word ticket = 0;
+    if (!carpool_draw_solo(lane, &ticket))
+        ticket = carpool_change(CARPOOL_ADDRESS(lane->ticket), 8, CARPOOL_DO_ADD, 1, 0);
     carpool_prefetch(CARPOOL_AT(carpool_ring, lane->ring)->slots +
                      (ticket + 16) % CARPOOL_RING_SLOTS);
     return ticket;
