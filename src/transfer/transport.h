@@ -48,6 +48,9 @@ typedef struct transport {
     /* The request's next bytes, or its atomic, are for this transport. It calls request_enqueue(),
      * since this comes again after each change of the request. */
     void (*submit)(carpool_request *request);
+    /* Before a new request's first `submit`: sends it now if it can, so that the rest of posting
+     * overlaps with its journey. */
+    void (*send_early)(carpool_request *request);
     /* On every transport: the request has failed, and must soon stop touching local memory. */
     void (*cancel)(carpool_request *request);
     /* For one that submits to the workers: copies, without the lock and inside both gates. */

@@ -78,9 +78,11 @@ static size_t take_whole(carpool_peer *peer, const char *bytes, size_t size) {
     if (header.size > size - sizeof header || !is_expected(peer, &header) ||
         placer_of(peer, &header))
         return 0;
+    peer->came_alone = bytes == inbox_bytes(peer->engine) && size == sizeof header + header.size;
     if (bytes != inbox_bytes(peer->engine))
         memmove(inbox_bytes(peer->engine), bytes, sizeof header + header.size);
     handle(peer, inbox_of(peer->engine));
+    peer->came_alone = false;
     return sizeof header + header.size;
 }
 

@@ -73,6 +73,7 @@ struct carpool_peer {
         fd_list header_fds;
         frame *input;
         size_t unplaced; /* bytes of its body, if it has a frame_placer */
+        bool came_alone; /* the frame that is being handled, so no other's reply can join its own */
     };
     struct { /* watchdog.c */
         uint64_t arrivals_seen;
@@ -150,7 +151,7 @@ void links_unmute(carpool_engine *engine);
 frame *link_queue(carpool_peer *peer, frame_header header);
 frame *link_send(carpool_peer *peer, frame_header header, const void *body);
 
-/* The same for a body in one or two parts. If nothing is queued, it goes straight to the socket.
+/* The same for a body in up to two parts. If nothing is queued, it goes straight to the socket.
  * It sets the header's size, and gives false if the link is ending. */
 bool link_send_now(carpool_peer *peer, frame_header header, const struct iovec *body, size_t count);
 

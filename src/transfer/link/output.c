@@ -6,6 +6,7 @@
 #include <string.h>
 
 #define FRAMES_PER_SEND 64
+#define SHORT_FRAME 256
 
 static size_t wire_size(const frame *frame) {
     return sizeof frame->header + frame->header.size;
@@ -51,6 +52,16 @@ frame *link_send(carpool_peer *peer, frame_header header, const void *body) {
     return frame;
 }
 
+/* Joining a short frame's parts costs less than the kernel's reading of their list. */
+static ssize_t send_parts(carpool_peer *peer, struct iovec *parts, size_t count, size_t size) {
+    if (size > SHORT_FRAME)
+        return connection_move(&peer->connection, true, parts, count);
+    char joined[SHORT_FRAME], *at = joined;
+    for (size_t i = 0; i < count; i++)
+        at = mempcpy(at, parts[i].iov_base, parts[i].iov_len);
+    return connection_send(&peer->connection, joined, size, NULL);
+}
+
 /* A failure shows again when the rest is sent from the queue. */
 bool link_send_now(carpool_peer *peer, frame_header header, const struct iovec *body,
                    size_t count) {
@@ -61,8 +72,9 @@ bool link_send_now(carpool_peer *peer, frame_header header, const struct iovec *
         header.size += (uint32_t)body[i].iov_len;
     }
     bool is_idle = STAILQ_EMPTY(&peer->output) && !peer->end_reason && !peer->send_failed;
-    ssize_t sent = is_idle ? connection_move(&peer->connection, true, parts, 1 + count) : 0;
-    if (sent == (ssize_t)(sizeof header + header.size))
+    size_t size = sizeof header + header.size;
+    ssize_t sent = is_idle ? send_parts(peer, parts, 1 + count, size) : 0;
+    if (sent == (ssize_t)size)
         return true;
     frame *rest = link_queue(peer, header);
     if (!rest)

@@ -45,7 +45,11 @@ void request_start(carpool_request *request, struct stream_event *event) {
     if (peer->end_reason)
         request_fail_disconnected(request);
     request_check_gates(request);
-    if (request->size <= INLINE_BYTES && request->item_count * request->layer_count <= CHUNK_PIECES)
+    const transport *first = request->polled ? request_next_transport(request) : NULL;
+    if (first && first->send_early)
+        first->send_early(request);
+    else if (request->size <= INLINE_BYTES &&
+             request->item_count * request->layer_count <= CHUNK_PIECES)
         for (int steps = 0; steps <= CHUNK_PIECES && is_for_a_worker(request); steps++)
             worker_step(request);
     request_advance(request);

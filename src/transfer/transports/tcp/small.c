@@ -86,6 +86,25 @@ bool small_next_frame(carpool_peer *peer) {
     return !peer->end_reason;
 }
 
+/* Only a read of one span on an idle link, which overtakes nothing. */
+void small_send_early(carpool_request *request) {
+    carpool_peer *peer = request->peer;
+    if (request->write || !request->polled || request->item_count * request->layer_count != 1 ||
+        !request->left || peer->waits != 1 || !replies_have_room(peer))
+        return;
+    tcp_access *access = access_take(request, FRAME_DATA_LIMIT);
+    if (!access)
+        return;
+    struct iovec ranges = {access->ranges, access->header.size};
+    if (link_send_now(peer, access->header, &ranges, 1)) {
+        access->flight.take_reply = take_reply;
+        replies_await(&access->flight);
+    } else {
+        free(access);
+        request_fail_disconnected(request);
+    }
+}
+
 /* A card's memory is reached only through data connections, whose threads may wait for the driver.
  */
 static uint16_t judge(carpool_peer *peer, const frame_header *header, bool write,
@@ -98,24 +117,34 @@ static uint16_t judge(carpool_peer *peer, const frame_header *header, bool write
     return 0;
 }
 
-static inline void apply(carpool_peer *peer, frame *frame, uint64_t size) {
-    const frame_header *header = &frame->header;
+static void copy_ranges(frame *frame, char *memory, char *fetched) {
     const frame_range *ranges = (const frame_range *)frame->body;
-    bool write = header->kind == FRAME_WRITE;
-    char *memory = NULL;
-    frame_header answer = {.kind = FRAME_REPLY,
-                           .status = judge(peer, header, write, ranges, header->count, &memory)};
-    answer.size = write || answer.status ? 0 : (uint32_t)size;
-    tcp_link_of(peer)->access_applied = !answer.status;
-    struct frame *reply = link_queue(peer, answer);
-    if (!reply || !memory)
-        return;
-    char *data = write ? frame->body + header->count * sizeof *ranges : reply->body;
-    for (size_t i = 0; i < header->count; i++) {
+    bool write = frame->header.kind == FRAME_WRITE;
+    char *data = write ? frame->body + frame->header.count * sizeof *ranges : fetched;
+    for (size_t i = 0; memory && i < frame->header.count; i++) {
         char *place = memory + ranges[i].offset;
         copy_once(write ? place : data, write ? data : place, ranges[i].length);
         data += ranges[i].length;
     }
+}
+
+static inline void apply(carpool_peer *peer, frame *frame, uint64_t size) {
+    const frame_header *header = &frame->header;
+    const frame_range *ranges = (const frame_range *)frame->body;
+    bool write = header->kind == FRAME_WRITE;
+    char *memory = NULL, fetched[64];
+    frame_header answer = {.kind = FRAME_REPLY,
+                           .status = judge(peer, header, write, ranges, header->count, &memory)};
+    answer.size = write || answer.status ? 0 : (uint32_t)size;
+    tcp_link_of(peer)->access_applied = !answer.status;
+    if (peer->came_alone && !frame->deferred && answer.size <= sizeof fetched) {
+        copy_ranges(frame, memory, fetched);
+        link_send_now(peer, answer, &(struct iovec){fetched, answer.size}, 1);
+        return;
+    }
+    struct frame *reply = link_queue(peer, answer);
+    if (reply)
+        copy_ranges(frame, memory, reply->body);
 }
 
 /* When peers ask faster than their sockets take the replies, a read waits as it came, and its bytes
@@ -177,6 +206,9 @@ bool on_atomic(carpool_peer *peer, frame *frame) {
         word_change change = word_change_of(atomic, memory);
         answer.value = word_apply(&change);
     }
-    link_send(peer, answer, NULL);
+    if (peer->came_alone)
+        link_send_now(peer, answer, NULL, 0);
+    else
+        link_send(peer, answer, NULL);
     return true;
 }

@@ -74,5 +74,6 @@ transport tcp_transport = {
     .attach = attach,
     .small_limit = small_limit,
     .submit = submit,
+    .send_early = small_send_early,
     .cancel = cancel,
 };

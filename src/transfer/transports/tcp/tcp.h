@@ -34,6 +34,7 @@ static inline tcp_link *tcp_link_of(const carpool_peer *peer) {
 
 /* Queues a frame for the link's next small request. False if there is none, or no room. */
 bool small_next_frame(carpool_peer *peer);
+void small_send_early(carpool_request *request);
 
 /* Accesses on a link are applied in order, so call this before one changes memory. */
 void small_catch_up_on_reads(carpool_peer *peer);
