@@ -222,6 +222,19 @@ CASE(scripted, slow_global_exit) {
     shmem_global_exit(0);
 }
 
+static void read_from_the_departed(void) {
+    static long word;
+    for (;; usleep(1000))
+        shmem_long_g(&word, 1);
+}
+
+CASE(scripted, exit_handler_outlives_its_peer) {
+    if (me)
+        pause();
+    atexit(read_from_the_departed);
+    shmem_global_exit(7);
+}
+
 CASE(scripted, lonely_set) {
     static long sync[SHMEM_SYNC_SIZE];
     if (me == 0)

@@ -182,6 +182,7 @@ void link_take_the_rest(carpool_peer *peer) {
 }
 
 void link_set_muted(carpool_peer *peer, bool muted) {
+    INVARIANT(!muted || peer->stage != LINK_ENDED); /* or the list would outlive it */
     if (peer->muted == muted)
         return;
     peer->muted = muted;

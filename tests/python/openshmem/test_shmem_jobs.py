@@ -161,6 +161,11 @@ def test_output_is_flushed_and_exit_handlers_get_their_time(cases):
     assert launch(2, cases, "slow_global_exit")[0] == "answer\nhandled\n"
 
 
+def test_an_exit_handler_that_loses_its_peer_keeps_the_status(cases):
+    case = "exit_handler_outlives_its_peer"
+    assert "cannot reach" not in launch(2, cases, case, status=7, CARPOOL_TRANSPORT="tcp")[1]
+
+
 def test_an_active_set_of_all_notices_a_pe_that_has_left(cases):
     assert "shmem_barrier: PE 0 has finalized" in launch(2, cases, "lonely_set", status=1)[1]
 
