@@ -62,10 +62,13 @@ int thread_start_service(pthread_t *thread, const char *name, void *(*run)(void 
     use_own_variables(); /* a library's first use takes the loader's lock, which we may hold */
     service_start shared = {.run = run, .context = context};
     sem_init(&shared.settled, 0, 0);
+    int cancels = 0; /* which would take `shared` from under the thread */
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancels);
     int status = thread_start(thread, name, settle_and_run, &shared);
     while (status == 0 && sem_wait(&shared.settled) != 0)
         continue;
     sem_destroy(&shared.settled);
+    pthread_setcancelstate(cancels, NULL);
     if (status != 0 || shared.has_memory)
         return status;
     pthread_join(*thread, NULL);

@@ -59,8 +59,9 @@ static int start_obeying(const daemon_request *report) {
         return fail_no_memory();
     *fresh = (group_order){*report, group_find(report->group)};
     pthread_t thread;
-    int status = fresh->group ? thread_start(&thread, "carpool-order", obey_for_group, fresh)
-                              : fail(ENOENT, "has closed the group");
+    int status = fresh->group
+                     ? thread_start_service(&thread, "carpool-order", obey_for_group, fresh)
+                     : fail(ENOENT, "has closed the group");
     if (status != 0) {
         carpool_group_close(fresh->group);
         free(fresh);

@@ -197,6 +197,7 @@ static bool runs_on_one_thread(cl_command_queue queue, cl_device_id device, size
     cl_command_queue_properties properties = CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE;
     cl.clGetCommandQueueInfo(queue, CL_QUEUE_PROPERTIES, sizeof properties, &properties, NULL);
     return groups == 1 && is_processor(device) &&
+           !property(device, CL_DEVICE_MAX_ON_DEVICE_QUEUES) &&
            !(properties & CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE);
 }
 

@@ -19,10 +19,15 @@ static long call_membarrier(int command) {
     return syscall(SYS_membarrier, command, 0, 0);
 }
 
-static bool can_fence_all_threads(void) {
+/* Only x86-64 has a carpool_draw_solo() that uses the promise. */
+static bool can_promise(void) {
+#ifdef __x86_64__
     static long commands;
     commands = commands ?: call_membarrier(MEMBARRIER_CMD_QUERY);
     return commands > 0 && (commands & MEMBARRIER_CMD_PRIVATE_EXPEDITED);
+#else
+    return false;
+#endif
 }
 
 /* The first registration takes milliseconds, so only a program that needs it pays for it. */
@@ -38,7 +43,7 @@ static void withdraw(carpool_lane *lane) {
 
 void solo_note_launch(carpool_lane *lane, const void *solo_queue, bool is_only_launch) {
     if (is_only_launch) {
-        promised_queue = solo_queue && can_fence_all_threads() ? solo_queue : NULL;
+        promised_queue = solo_queue && can_promise() ? solo_queue : NULL;
         __atomic_store_n(&lane->solo, promised_queue != NULL,
                          __ATOMIC_RELAXED); /* enqueuing orders it */
     } else if (promised_queue && solo_queue != promised_queue) {

@@ -1,9 +1,10 @@
 /* An engine, and the one lock that guards it and everything in it.
  *
- * Nothing under the lock waits for another thread, a peer, the daemon or a card. Bytes are copied
- * outside it, but for single frames. Work that could re-enter a list being walked (sending, ending
- * a link, dropping a request's references) is deferred as a task, which engine_unlock() runs. So is
- * slow work, such as unmapping. Unless they say otherwise, functions in src/transfer need the lock.
+ * Nothing under the lock waits for a peer, the daemon, a card, or a thread but for its start. Bytes
+ * are copied outside it, but for single frames. Work that could re-enter a list being walked
+ * (sending, ending a link, dropping a request's references) is deferred as a task, which
+ * engine_unlock() runs. So is slow work, such as unmapping. Unless they say otherwise, functions in
+ * src/transfer need the lock.
  */
 #pragma once
 

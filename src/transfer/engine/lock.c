@@ -168,7 +168,7 @@ int engine_spawn(carpool_engine *engine, const char *name, bool joined, void (*r
     pthread_t thread;
     int status = engine_check_open(engine);
     if (status == 0)
-        status = thread_start(&thread, name, run_thread, fresh);
+        status = (joined ? thread_start_service : thread_start)(&thread, name, run_thread, fresh);
     if (status != 0) {
         free(fresh);
         return status;

@@ -81,6 +81,16 @@ def test_a_signal_follows_its_bytes_and_precedes_the_notification(pair, size):
     assert pair.far.finish() == 6
 
 
+@pytest.mark.parametrize("pair", ["tcp"], indirect=True)
+def test_the_signal_of_a_small_read_leaves_with_it(pair):
+    pair.far.stop()
+    read = pair.read([(0, 0, 8)], signal=carpool.Atomic(pair.theirs, 8, "swap", 1))
+    later = pair.peer.atomic(pair.theirs, 8, "fetch")
+    pair.far.resume()
+    read.wait()
+    assert later.wait() == 1
+
+
 @main_routes
 def test_a_failed_request_does_not_signal(pair):
     pair.far("flag = np.zeros(1, np.uint64); engine.register(flag, 'flag', 'rw'); None")

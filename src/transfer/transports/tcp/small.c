@@ -86,11 +86,11 @@ bool small_next_frame(carpool_peer *peer) {
     return !peer->end_reason;
 }
 
-/* Only a read of one span on an idle link, which overtakes nothing. */
+/* Only a read of one span on an idle link, which overtakes nothing, and has no signal to follow. */
 void small_send_early(carpool_request *request) {
     carpool_peer *peer = request->peer;
     if (request->write || !request->polled || request->item_count * request->layer_count != 1 ||
-        !request->left || peer->waits != 1 || !replies_have_room(peer))
+        !request->left || request->signals || peer->waits != 1 || !replies_have_room(peer))
         return;
     tcp_access *access = access_take(request, FRAME_DATA_LIMIT);
     if (!access)
