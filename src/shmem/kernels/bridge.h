@@ -20,6 +20,7 @@ typedef struct bridge {
     double tick;    /* seconds; 0 for the processor's counter */
     struct cursor { /* the proxy's */
         uint64_t served, freed;
+        uint64_t answered;   /* no ticket from this one on has asked for a reply */
         unsigned unanswered; /* requests in a row that wanted no reply */
     } cursors[RINGS];
 } bridge;

@@ -104,6 +104,15 @@ static bool is_posted(const carpool_slot *ring, uint64_t ticket) {
            ticket + 1;
 }
 
+/* Serves a run of those, and gives its length. This loop sets the speed of a stream. */
+static unsigned put_words(const carpool_slot *ring, uint64_t first, unsigned most) {
+    uint64_t next = first;
+    while (next < first + most && is_posted(ring, next) &&
+           put_word_quickly(&ring[next % CARPOOL_RING_SLOTS]))
+        next++;
+    return (unsigned)(next - first);
+}
+
 static void answer(carpool_slot *slot) {
     __atomic_store_n(&slot->sequence, __atomic_load_n(&slot->sequence, __ATOMIC_RELAXED) + 1,
                      __ATOMIC_RELEASE);
@@ -111,12 +120,14 @@ static void answer(carpool_slot *slot) {
 
 /* In order, up to the first whose reply has yet to be taken. */
 static void free_slots(carpool_ring *ring, struct cursor *cursor) {
-    for (; cursor->freed < cursor->served; cursor->freed++) {
+    for (; cursor->freed < cursor->answered; cursor->freed++) {
         const carpool_slot *slot = &ring->slots[cursor->freed % CARPOOL_RING_SLOTS];
         if ((slot->flags & CARPOOL_WANTS_REPLY) &&
             __atomic_load_n(&slot->sequence, __ATOMIC_ACQUIRE) != cursor->freed + 3)
             break;
     }
+    if (cursor->freed >= cursor->answered)
+        cursor->freed = cursor->served;
     __atomic_store_n(&ring->freed, cursor->freed, __ATOMIC_RELEASE);
 }
 
@@ -136,12 +147,17 @@ static unsigned serve_ring(bridge *bridge, int index) {
     unsigned count = 0;
     if (cursor->unanswered >= STREAM && !bridge->card)
         let_kernel_get_ahead(ring, cursor->served);
-    for (; count < BATCH && is_posted(ring->slots, cursor->served); count++) {
-        carpool_slot *slot = &ring->slots[cursor->served++ % CARPOOL_RING_SLOTS];
+    while (count < BATCH && is_posted(ring->slots, cursor->served)) {
+        carpool_slot *slot = &ring->slots[cursor->served % CARPOOL_RING_SLOTS];
         bool replies = slot->flags & CARPOOL_WANTS_REPLY;
-        if (!put_word_quickly(slot))
+        unsigned run = put_words(ring->slots, cursor->served, BATCH - count);
+        if (!run)
             execute(bridge, slot);
-        cursor->unanswered = replies ? 0 : cursor->unanswered + 1;
+        run = run ?: 1;
+        count += run;
+        cursor->served += run;
+        cursor->answered = replies ? cursor->served : cursor->answered;
+        cursor->unanswered = replies ? 0 : cursor->unanswered + run;
         if (replies && world.networked &&
             (slot->kind == CARPOOL_ASK_QUIET || !is_neighbour(slot->pe) || bridge->card))
             proxy.owed[proxy.owed_count++] = slot;

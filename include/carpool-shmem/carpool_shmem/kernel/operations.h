@@ -24,14 +24,18 @@ CARPOOL_INLINE int carpool_zone_of(carpool_ctx ctx, carpool_word address, carpoo
     return zone;
 }
 
+/* Whether a processor can be spared the search for a zone, since none of the PE's is mapped. */
+CARPOOL_INLINE int carpool_is_far(carpool_ctx ctx, int pe) {
+    CARPOOL_GLOBAL carpool_window *window =
+        CARPOOL_AT(carpool_window, CARPOOL_WORLD(ctx)->windows) + pe;
+    return CARPOOL_ITEMS_TAKE_TURNS && !(window->data[0] | window->data[1] | window->data[2]);
+}
+
 /* 0 if it takes the proxy. */
 CARPOOL_INLINE carpool_word carpool_locate(carpool_ctx ctx, carpool_word address, carpool_word size,
                                            int pe, int for_atomic) {
     CARPOOL_GLOBAL carpool_world *world = CARPOOL_WORLD(ctx);
     CARPOOL_GLOBAL carpool_window *window = CARPOOL_AT(carpool_window, world->windows) + pe;
-    if (CARPOOL_ITEMS_TAKE_TURNS && !for_atomic &&
-        !(window->data[0] | window->data[1] | window->data[2]))
-        return 0; /* which spares a processor the search */
     int zone = carpool_zone_of(ctx, address, size);
     if (zone == CARPOOL_ZONES || (for_atomic && address % size))
         return 0;
@@ -74,12 +78,16 @@ CARPOOL_APART void carpool_copy(carpool_word to, carpool_word from, carpool_word
 
 CARPOOL_INLINE void carpool_put_word(carpool_ctx ctx, carpool_word dest, unsigned width,
                                      carpool_word value, int pe) {
+    carpool_slot request = carpool_ask(CARPOOL_ASK_PUT, CARPOOL_BY_VALUE, pe, dest, value, width);
+    if (carpool_is_far(ctx, pe)) {
+        carpool_post_in_line(ctx, request);
+        return;
+    }
     carpool_word there = carpool_locate(ctx, dest, width, pe, 0);
     if (there)
         carpool_store(there, width, value, 0);
     else
-        carpool_post_in_line(
-            ctx, carpool_ask(CARPOOL_ASK_PUT, CARPOOL_BY_VALUE, pe, dest, value, width));
+        carpool_post(ctx, request);
 }
 
 CARPOOL_INLINE carpool_word carpool_get_word(carpool_ctx ctx, carpool_word source, unsigned width,

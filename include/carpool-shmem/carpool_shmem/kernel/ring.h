@@ -128,21 +128,20 @@ CARPOOL_APART carpool_word carpool_post_words(carpool_ctx ctx, carpool_word what
     return reply;
 }
 
-/* Notes a mixed route, and gives the request's first word. */
-CARPOOL_INLINE carpool_word carpool_prepare(carpool_ctx ctx, carpool_slot request) {
-    if (request.kind <= CARPOOL_ASK_ATOMIC) {
-        CARPOOL_GLOBAL carpool_window *window =
-            CARPOOL_AT(carpool_window, CARPOOL_WORLD(ctx)->windows) + request.pe;
-        if (window->data[0] | window->words[0])
-            carpool_store(CARPOOL_ADDRESS(CARPOOL_LANE(ctx)->mixed), 8, 1, 0);
-    }
+CARPOOL_INLINE carpool_word carpool_first_word(carpool_slot request) {
     return request.kind | request.flags << 8 | request.operation << 16 | request.width << 24 |
            (carpool_word)(unsigned)request.pe << 32;
 }
 
 /* Gives the reply, if the request wants one. */
 CARPOOL_INLINE carpool_word carpool_post(carpool_ctx ctx, carpool_slot request) {
-    return carpool_post_words(ctx, carpool_prepare(ctx, request), request.remote, request.own,
+    if (request.kind <= CARPOOL_ASK_ATOMIC) {
+        CARPOOL_GLOBAL carpool_window *window =
+            CARPOOL_AT(carpool_window, CARPOOL_WORLD(ctx)->windows) + request.pe;
+        if (window->data[0] | window->words[0])
+            carpool_store(CARPOOL_ADDRESS(CARPOOL_LANE(ctx)->mixed), 8, 1, 0);
+    }
+    return carpool_post_words(ctx, carpool_first_word(request), request.remote, request.own,
                               request.size, request.signal, request.signal_value);
 }
 
@@ -154,15 +153,15 @@ CARPOOL_APART int carpool_await_slot(carpool_ctx ctx, carpool_word ticket) {
     return 1;
 }
 
-/* For a put that comes in streams. On a processor its cost is the count of its instructions, and no
- * item waits for another that runs in step with it. */
+/* For a processor's put to a PE that is not mapped. Its cost is the count of its instructions, and
+ * no item waits for another that runs in step with it. */
 CARPOOL_INLINE void carpool_post_in_line(carpool_ctx ctx, carpool_slot request) {
-    if (!CARPOOL_ITEMS_TAKE_TURNS || carpool_is_measuring(ctx)) {
+    if (carpool_is_measuring(ctx)) {
         carpool_post(ctx, request);
         return;
     }
     CARPOOL_GLOBAL carpool_lane *lane = CARPOOL_LANE(ctx);
-    carpool_word what = carpool_prepare(ctx, request), ticket = carpool_draw_ticket(lane);
+    carpool_word what = carpool_first_word(request), ticket = carpool_draw_ticket(lane);
     if (ticket >= carpool_load(CARPOOL_ADDRESS(lane->freed), 8, 1) + CARPOOL_RING_SLOTS &&
         !carpool_await_slot(ctx, ticket))
         return;
