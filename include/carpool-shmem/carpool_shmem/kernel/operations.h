@@ -26,9 +26,11 @@ CARPOOL_INLINE int carpool_zone_of(carpool_ctx ctx, carpool_word address, carpoo
 
 /* Whether a processor can be spared the search for a zone, since none of the PE's is mapped. */
 CARPOOL_INLINE int carpool_is_far(carpool_ctx ctx, int pe) {
+    if (!CARPOOL_ITEMS_TAKE_TURNS)
+        return 0;
     CARPOOL_GLOBAL carpool_window *window =
         CARPOOL_AT(carpool_window, CARPOOL_WORLD(ctx)->windows) + pe;
-    return CARPOOL_ITEMS_TAKE_TURNS && !(window->data[0] | window->data[1] | window->data[2]);
+    return !(window->data[0] | window->data[1] | window->data[2]);
 }
 
 /* 0 if it takes the proxy. */
