@@ -305,6 +305,20 @@ static void a_shortage_on_the_host_evicts_only_what_it_lacks(void **state) {
     rig_stop(world.daemon, true);
 }
 
+/* A process that has given back its spares, and has yet to say so, may have made new ones. */
+static void a_new_quota_asks_for_spares_again(void **state) {
+    (void)state;
+    world world = {.random = 1};
+    begin(&world);
+    for (uint64_t units = 2; units; units--) {
+        daemon_request set = {DAEMON_SET, .quota_unit = QUOTA_BYTES, .quota = units * UNIT};
+        tell(&world, world.processes, set, NULL);
+        daemon_request next = {.operation = DAEMON_NEXT_ORDER};
+        assert_int_equal(ask(&world, world.processes, next, NULL).reply.order, ORDER_TRIM);
+    }
+    rig_stop(world.daemon, true);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(equals_are_not_starved),
@@ -312,6 +326,7 @@ int main(void) {
         cmocka_unit_test(ranks_that_wait_for_each_other_never_deadlock),
         cmocka_unit_test(planning_changes_nothing),
         cmocka_unit_test(a_shortage_on_the_host_evicts_only_what_it_lacks),
+        cmocka_unit_test(a_new_quota_asks_for_spares_again),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -31,8 +31,10 @@ int serve_set(exchange *exchange) {
     if (request->quota_unit != QUOTA_UNSET)
         account_set_quota(job->payers.job, pool, (quota){request->quota_unit, request->quota});
     tenant *each = NULL;
-    LIST_FOREACH(each, &job->tenants, job_link) /* or spares would be reused past a lower quota */
+    LIST_FOREACH(each, &job->tenants, job_link) { /* or spares would be reused past a lower quota */
+        each->trim = (order){0}; /* one that is under way may miss the newest spares */
         order_trim(each, clock_now());
+    }
     accounts->configured_jobs += !job->configured;
     job->configured = true;
     job_changed(accounts, job);

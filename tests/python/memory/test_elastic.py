@@ -12,7 +12,7 @@ import pytest
 
 import carpool
 from devices import DOUBLED, POOL, Ordinary, free_on_card, in_child, opencl_queue, queue_fill
-from support import KIB, MIB, command, eventually, fd_count, noise, row_of, used
+from support import KIB, MIB, command, eventually, fd_count, listing, noise, row_of, used
 
 PAGE = 2 * MIB
 
@@ -104,16 +104,11 @@ def test_a_commit_is_all_or_nothing_within_the_pool_and_a_quota(device):
     assert refusal.value.errno == errno.EFAULT and not any(kv.read(POOL - PAGE - 1, 2))
     kv.decommit(PAGE, POOL)
     command("set", str(os.getpid()), "--memory", f"{device}=6M")
+    # Until the daemon has taken the slack back, it can be committed past the quota.
+    eventually(lambda: not any(each["spare"] for each in listing("devices")))
     kv.commit(0, 3 * PAGE)
-
-    def refusal_of_a_fourth_page():
-        try:
-            kv.commit(0, 4 * PAGE)
-        except MemoryError as error:
-            return str(error)
-        kv.decommit(3 * PAGE, PAGE)  # it was slack, which the daemon has yet to ask back
-
-    assert "the job's quota of 6 MiB" in eventually(refusal_of_a_fourth_page)
+    with pytest.raises(MemoryError, match="the job's quota of 6 MiB"):
+        kv.commit(0, 4 * PAGE)
     assert kv.committed == 3 * PAGE
 
 
